@@ -1,0 +1,60 @@
+"""The `gpubench` command. Each subcommand is imported only when it is called, so help is instant."""
+
+import importlib
+import signal
+import sys
+from typing import Any
+
+import click
+
+from gpubench import __version__
+from gpubench.errors import GpubenchError
+
+# The module gpubench.cli.<name> holds each as `command`.
+COMMANDS = {
+    "train": "Train on real data; print throughput, then quality.",
+    "synthetic": "Time the training step alone. Needs no data.",
+    "eval": "Score a trained run, or a file of predictions.",
+    "download": "Fetch, verify and prepare a data set.",
+    "sweep": "Run many configurations; print one table.",
+    "diagnose": "Say what limits a run, and what to try.",
+    "compare": "Say whether B is faster or slower than A.",
+    "check": "Judge the newest runs against their history.",
+    "report": "Show stored results as tables, HTML, CSV or JSON.",
+    "export": "Save a trained run as a SavedModel.",
+    "prune": "Delete old weights and checkpoints; keep every result.",
+    "list": "Show data sets, models, presets and suites.",
+    "doctor": "Say whether this machine is ready.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"gpubench.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpubenchError as error:
+            from gpubench.report.console import say
+
+            say(f"Error: {error}")
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, name="gpubench", context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpubench")
+def main() -> None:
+    """Benchmark deep-learning training with TensorFlow, and learn whether to believe the number."""

@@ -1,0 +1,85 @@
+"""The machine that a run had, and what it used of it: plain data, stored inside a result."""
+
+from msgspec import Struct
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """One card, or one MIG instance."""
+
+    uuid: str
+    name: str
+    index: int | None = None  # NVML's, as nvidia-smi shows it
+    bus_id: str | None = None
+    memory_bytes: int | None = None
+    compute_capability: str | None = None
+    power_limit_watts: float | None = None
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    host: str = ""
+    platform: str = ""
+    cpu: str = ""
+    cores: int | None = None  # those this process may run on
+    cpu_quota: float | None = None  # a cgroup's limit, in cores
+    memory_bytes: int | None = None
+    memory_available_bytes: int | None = None
+    gpus: list[Gpu] = []
+    driver: str | None = None
+    versions: dict[str, str] = {}  # python, gpubench, tensorflow, keras, numpy, ...
+    environment: dict[str, str] = {}  # an allow-list: never a secret
+
+
+class GpuUsage(Struct, frozen=True, kw_only=True):
+    """One GPU over the timed stretches."""
+
+    uuid: str
+    name: str
+    utilization_percent: float | None = None
+    peak_memory_bytes: int | None = None  # the whole device, as NVML sees it
+    power_watts: float | None = None
+    energy_joules: float | None = None
+    peak_temperature_celsius: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    throttle_reasons: list[str] = []
+    unavailable: dict[str, str] = {}  # why a metric is null
+
+
+class Resources(Struct, frozen=True, kw_only=True):
+    """Peaks of host memory cover the whole run; everything else covers the timed stretches."""
+
+    peak_rss_bytes: int | None = None
+    peak_heap_bytes: int | None = None  # resident memory less mapped files
+    tensorflow_peak_bytes: int | None = None  # the fullest GPU, by TensorFlow's allocator
+    cpu_percent: float | None = None  # the workers; 100 is one core
+    host_cpu_percent: float | None = None  # the whole host; 100 is every core
+    gpus: list[GpuUsage] = []
+    examples_per_joule: float | None = None
+    sampler_cpu_percent: float | None = None
+    unavailable: dict[str, str] = {}  # why a metric is null
+
+
+class GpuSample(Struct, frozen=True, kw_only=True):
+    uuid: str
+    utilization_percent: float | None = None
+    memory_bytes: int | None = None
+    power_watts: float | None = None
+    energy_joules: float | None = None  # the driver's running counter
+    temperature_celsius: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    throttle_reasons: list[str] | None = None
+
+
+class Sample(Struct, frozen=True, kw_only=True):
+    """One line of a run's `monitor.jsonl`. Rates cover the time since the sample before."""
+
+    format: int = 1
+    time: float  # Unix seconds
+    cpu_percent: float | None = None
+    host_cpu_percent: float | None = None
+    rss_bytes: int | None = None
+    heap_bytes: int | None = None
+    gpus: list[GpuSample] = []

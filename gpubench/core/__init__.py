@@ -1,0 +1,1 @@
+"""The TensorFlow side. Imported in the worker process only."""

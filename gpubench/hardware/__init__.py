@@ -1,0 +1,1 @@
+"""Machine facts, GPU discovery and the resource sampler."""

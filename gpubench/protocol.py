@@ -1,0 +1,124 @@
+"""What crosses the process boundary: one job in, a stream of events out, each a line of JSON."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gpubench.config import RunConfig
+from gpubench.data import Dataset
+from gpubench.result import Block, Devices, Inference, ModelInfo, Notice, Target, Validation
+
+SCORES_FILE = "scores.npz"  # `logits` and the `positions` in the split that they belong to
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """What the model is for: the facts of the data set that hold with or without its files."""
+
+    classes: int
+    channels: int
+    multi_label: bool = False
+    framing: str = "none"
+    pixel_max: int = 255
+    class_names: list[str] = []
+
+
+class Length(Struct, frozen=True, kw_only=True):
+    """A run's length and schedule, in steps."""
+
+    steps_per_epoch: int | None = None
+    last_step: int | None = None  # None: until `seconds` have been timed
+    lr_drop_steps: list[int] = []
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    kind: Literal["train", "eval", "export", "diagnose", "probe"]
+    config: RunConfig
+    devices: Devices
+    run_dir: str
+    task: Task
+    length: Length = Length()
+    dataset: Dataset | None = None  # None for synthetic data
+    weights_file: str | None = None
+    resume: bool = False
+    worker_index: int = 0
+    export_dir: str | None = None
+
+
+class Event(Struct, frozen=True, kw_only=True, tag=True):
+    """Any event also tells the parent that the worker is alive."""
+
+
+class Phase(Event, frozen=True):
+    """The worker has begun something, such as "Compiling and warming up" or "Scoring"."""
+
+    name: str
+    done: int | None = None
+    total: int | None = None
+
+
+class Ready(Event, frozen=True):
+    """The model is built and the devices are checked."""
+
+    model: ModelInfo
+    tuning: dict[str, Any]
+    summary: str | None = None
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """All that training has measured. A checkpoint holds one, so a resumed run carries it on."""
+
+    steps: int = 0
+    skipped_steps: int | None = None
+    blocks: list[Block] = []
+    validation: list[Validation] = []
+    best_step: int | None = None
+    target: Target | None = None
+    warmup_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
+
+
+class Recorded(Event, frozen=True):
+    """The record as it stands: sent at the start, after each pause and at the end."""
+
+    record: Record
+
+
+class Stepped(Event, frozen=True):
+    """A block has ended."""
+
+    block: Block
+    timed: bool
+    ended_at: float  # Unix seconds
+    fraction: float | None = None  # of the whole run that is done
+
+
+class Scored(Event, frozen=True):
+    """The scores are in SCORES_FILE."""
+
+    seconds: float
+    inference: Inference | None = None
+    timed: tuple[float, float] | None = None  # Unix seconds, while `inference` was measured
+
+
+class Warned(Event, frozen=True):
+    notice: Notice
+
+
+class Measured(Event, frozen=True):
+    """Findings of the diagnose and probe jobs."""
+
+    values: dict[str, Any]
+
+
+class Finished(Event, frozen=True):
+    interrupted: bool = False
+    tensorflow_peak_bytes: int | None = None
+
+
+class Failed(Event, frozen=True):
+    kind: str
+    message: str
+
+
+AnyEvent = Phase | Ready | Recorded | Stepped | Scored | Warned | Measured | Finished | Failed

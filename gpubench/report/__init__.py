@@ -1,0 +1,1 @@
+"""Show results: terminal tables, HTML and export formats."""

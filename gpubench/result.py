@@ -1,0 +1,216 @@
+"""The result of one run: speed, quality and conditions together. What was not measured is None."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from gpubench.conditions import Machine, Resources
+
+FORMAT = 1
+
+# The files of a run folder.
+RESULT_FILE = "result.json"
+LOG_FILE = "worker.log"
+MONITOR_FILE = "monitor.jsonl"
+PREDICTIONS_FILE = "predictions.csv"
+ROC_FILE = "roc.json"
+WEIGHTS_FILE = "weights.npz"
+TRAINED_ON_FILE = "trained-on.npz"
+CHECKPOINTS_FOLDER = "checkpoints"
+
+Mode = Literal["train", "synthetic", "eval", "score"]
+Status = Literal["running", "ok", "failed", "interrupted"]
+
+
+class Notice(Struct, frozen=True):
+    """A reason to doubt a run, or something about it that its reader should know."""
+
+    code: str
+    message: str
+
+
+class Failure(Struct, frozen=True):
+    """Kinds include usage, data, device, out-of-memory, non-finite-loss, timeout and worker-died."""
+
+    kind: str
+    message: str
+
+
+class Devices(Struct, frozen=True, kw_only=True):
+    kind: Literal["cpu", "gpu"]
+    name: str
+    uuids: list[str] = []  # this host's
+    replicas: int = 1  # over all workers
+    workers: int = 1
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    per_replica: int
+    global_: int = field(name="global")
+
+
+class Examples(Struct, frozen=True, kw_only=True):
+    train: int | None = None
+    valid: int | None = None
+    test: int | None = None
+
+
+class DataInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    fingerprint: str | None = None  # None for synthetic data
+    examples: Examples = Examples()
+    subset: bool = False
+    multi_label: bool = False
+    classes: list[str] = []
+    skipped_damaged: int = 0
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    input_shape: list[int]  # height, width, channels
+    parameters: int  # trainable
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """A timed stretch of steps. In a long run, neighbours are merged and their sums kept."""
+
+    first_step: int
+    steps: int
+    examples: int
+    seconds: float
+    loss: float | None  # mean cross-entropy, without weight decay
+
+
+class Throughput(Struct, frozen=True, kw_only=True):
+    examples_per_second: float
+    examples: int
+    seconds: float
+
+
+class Times(Struct, frozen=True, kw_only=True):
+    startup_seconds: float | None = None
+    warmup_seconds: float | None = None
+    train_seconds: float | None = None
+    eval_seconds: float | None = None  # validation cycles and the final score
+    checkpoint_seconds: float | None = None
+    wall_seconds: float | None = None
+
+
+class ClassQuality(Struct, frozen=True, kw_only=True):
+    name: str
+    positives: int
+    auc: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+class Quality(Struct, frozen=True, kw_only=True):
+    split: str
+    examples: int
+    split_examples: int | None = None  # more than `examples` when the score is partial
+    loss: float | None = None
+    accuracy: float | None = None  # None for multi-label data
+    top5_accuracy: float | None = None
+    mean_auc: float | None = None  # over the classes that have an AUC
+    mean_auc_low: float | None = None
+    mean_auc_high: float | None = None
+    interval_method: str | None = None
+    classes: list[ClassQuality] = []
+
+
+class RocCurves(Struct, frozen=True, kw_only=True):
+    """A run's `roc.json`: per class, thinned points as (false-positive rates, true-positive rates)."""
+
+    format: int = 1
+    curves: dict[str, tuple[list[float], list[float]]]
+
+
+class Inference(Struct, frozen=True, kw_only=True):
+    """Forward passes over full global batches that are ready in host memory."""
+
+    examples_per_second: float
+    batches: int
+    latency_median_seconds: float
+    latency_p95_seconds: float
+    latency_p99_seconds: float
+
+
+class Validation(Struct, frozen=True, kw_only=True):
+    """One evaluation cycle, with the training that led up to it."""
+
+    epoch: float
+    step: int
+    train_seconds: float  # since step 0, warm-up included and pauses left out
+    train_loss: float | None
+    lr: float
+    examples_per_second: float | None
+    loss: float | None
+    accuracy: float | None
+    mean_auc: float | None
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """Time to quality: `--stop-at`. Steps and seconds are None if it was not reached."""
+
+    metric: Literal["accuracy", "mean_auc"]
+    value: float
+    reached: bool
+    steps: int | None = None
+    seconds: float | None = None
+
+
+class Gate(Struct, frozen=True, kw_only=True):
+    metric: Literal["accuracy", "mean_auc"]
+    minimum: float
+    value: float | None
+    passed: bool
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    """One process of a run; a resumed run has several."""
+
+    started_at: str
+    first_step: int
+    last_step: int
+    status: Status
+    wall_seconds: float | None
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    group: str
+    tag: str | None = None
+    started_at: str  # ISO 8601, UTC
+    run_dir: str
+    mode: Mode
+    status: Status
+    error: Failure | None = None
+    warnings: list[Notice] = []
+    config: dict[str, Any] = {}  # a RunConfig
+    requested: dict[str, Any] = {}  # preset and flags before resolving: what `--config RUN` replays
+    # mode, model, dataset, fingerprint, image_size, batch, optimizer, length, precision, pipeline.
+    # batch is {"per_replica": n} or {"global": n}; length is {"epochs", "steps", "seconds"}.
+    workload: dict[str, Any] = {}
+    cell: dict[str, Any] | None = None  # in a sweep: this run's value on each axis
+    machine: Machine = Machine()
+    worker_machines: list[Machine] = []  # on several hosts: each worker's, chief first
+    devices: Devices | None = None  # None for score
+    batch: Batch | None = None
+    data: DataInfo
+    model: ModelInfo | None = None
+    tuning: dict[str, Any] = {}  # what the worker chose by rule, and its build of TensorFlow
+    source_run: str | None = None  # for eval: the id of the run that was scored
+    steps: int | None = None
+    skipped_steps: int | None = None  # by fp16 loss scaling
+    blocks: list[Block] = []
+    throughput: Throughput | None = None
+    time: Times = Times()
+    quality: Quality | None = None
+    inference: Inference | None = None
+    validation: list[Validation] = []
+    best_step: int | None = None  # with --keep-best: the step whose weights were kept and scored
+    target: Target | None = None
+    gates: list[Gate] = []
+    attempts: list[Attempt] = []
+    resources: Resources = Resources()

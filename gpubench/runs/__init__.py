@@ -1,0 +1,1 @@
+"""Start and watch workers: clusters, locks, run folders, sweeps."""

@@ -1,0 +1,1 @@
+"""Files on disk: downloads, the packed cache, results and atomic writes."""

@@ -1,0 +1,46 @@
+"""Write a file so that its name shows either the old contents or all of the new."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpubench.errors import GpubenchError, RunError, UsageError
+
+
+def write_error(path: Path, error: OSError) -> GpubenchError:
+    """A full disk fails the run; any other refusal is the user's choice of folder."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(f"No room to write {path}: {error.strerror}. Free some space.", kind="disk-full")
+    return UsageError(f"Cannot write {path}: {error.strerror or error}.")
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(path, error) from error
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its name if the block ends well."""
+    scratch = make_folder(path.parent) / f".{path.name}.{secrets.token_hex(4)}.tmp"
+    try:
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())  # else a power cut can leave the new name on an empty file
+        scratch.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(contents)

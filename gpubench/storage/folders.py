@@ -1,0 +1,23 @@
+"""Where things go when no flag says: the environment's folder, else the default."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def _chosen(given: str | Path | None, variable: str) -> Path | None:
+    value = given or os.environ.get(variable)
+    return Path(value).expanduser().absolute() if value else None
+
+
+def data_dir(given: str | Path | None = None) -> Path | None:
+    return _chosen(given, "GPUBENCH_DATA_DIR")
+
+
+def cache_dir(given: str | Path | None = None) -> Path:
+    return _chosen(given, "GPUBENCH_CACHE_DIR") or platformdirs.user_cache_path("gpubench")
+
+
+def runs_dir(given: str | Path | None = None) -> Path:
+    return _chosen(given, "GPUBENCH_RUNS_DIR") or Path("gpubench-runs").absolute()
