@@ -1,0 +1,86 @@
+"""Read TOML files as people save them, and find the ones that ship with gpubench."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from gpubench.errors import UsageError
+
+MAX_BYTES = 1_000_000
+
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The file's tables. Keys at every depth become lower case, with underscores for dashes and spaces."""
+    text = re.sub(r"\r+\n?", "\n", _decode(path, _read(path)))
+    try:
+        table: dict[str, Any] = _normalised(tomllib.loads(text + "\n"), path)
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {_located(error, text)}") from error
+    except RecursionError:
+        raise UsageError(f"{path} nests its lists or tables too deeply to be settings.") from None
+    return table
+
+
+def shipped(folder: str = "") -> dict[str, Path]:
+    """The TOML files in configs/ (presets), or in its subfolder `folder` ("suites"), by name."""
+    package = Path(__file__).parents[1]
+    in_wheel = package / "configs"
+    root = in_wheel if in_wheel.is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted((root / folder).glob("*.toml"))}
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            contents = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(contents) > MAX_BYTES:
+        raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, the limit for settings. Is it the right file?")
+    return contents
+
+
+def _decode(path: Path, contents: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if contents.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in contents[:2]:  # TOML opens with ASCII: UTF-16 with no mark
+        encoding = "utf-16-be" if contents.startswith(b"\0") else "utf-16-le"
+    try:
+        return contents.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(
+            f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
+        ) from error
+
+
+def _located(error: ValueError, text: str) -> str:
+    """The parser's message, always with a line. The line is not quoted: a wrong file may hold secrets."""
+    last = text.rstrip("\n").count("\n") + 1
+    message = str(error).replace("at end of document", f"at the end, line {last}")
+    if message.startswith("Invalid value"):
+        return f"{message}. Put text in straight quotes, and write true, false and 0.5 in just that way."
+    return f"{message}."
+
+
+def _normalised(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return [_normalised(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    spellings: dict[str, str] = {}
+    for key in value:
+        name = re.sub(r"[-\s]", "_", key.strip().lower())
+        if name in spellings:
+            raise UsageError(f"{path}: {spellings[name]!r} and {key!r} are the same key. Keep one of them.")
+        spellings[name] = key
+    return {name: _normalised(value[key], path) for name, key in spellings.items()}
