@@ -1,0 +1,127 @@
+"""What a run's timed blocks say: its rate, how steady that was, and whether to doubt it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpubench.result import Block, Notice, Throughput
+
+SHORT_RUN_SECONDS = 2.0
+# Blocks in a row are not independent, so a bare significance test would cry wolf. A drift must be large
+# enough to matter, and four standard errors clear of the noise with four blocks or more on each side.
+DRIFT_LEAST_CHANGE = 0.10
+DRIFT_STANDARD_ERRORS = 4.0
+DRIFT_LEAST_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The standard deviation of the blocks' rates. It understates the spread between processes."""
+
+    examples_per_second: float
+    relative: float  # as a share of the rate
+    blocks: int
+    label: str = "within one process"
+
+
+def throughput(blocks: Sequence[Block]) -> Throughput | None:
+    """All examples over all seconds: a mean of the blocks' rates would favour the fast ones."""
+    examples = sum(block.examples for block in blocks)
+    seconds = math.fsum(block.seconds for block in blocks)
+    if examples <= 0 or seconds <= 0:
+        return None
+    return Throughput(examples_per_second=examples / seconds, examples=examples, seconds=seconds)
+
+
+def step_seconds(blocks: Sequence[Block]) -> float | None:
+    """The mean time of a timed step."""
+    total, steps = throughput(blocks), sum(block.steps for block in blocks)
+    return total.seconds / steps if total and steps else None
+
+
+def spread(blocks: Sequence[Block]) -> Spread | None:
+    """Each block weighs as much as it lasted, so the stub that ends an epoch hardly counts."""
+    timed = [block for block in blocks if block.seconds > 0]
+    total = throughput(timed)
+    if total is None or len(timed) < 2:
+        return None
+    rate = total.examples_per_second
+    squares = math.fsum(block.seconds * (block.examples / block.seconds - rate) ** 2 for block in timed)
+    deviation = math.sqrt(squares / total.seconds * len(timed) / (len(timed) - 1))
+    return Spread(deviation, deviation / rate, len(timed))
+
+
+def short_run_notice(blocks: Sequence[Block]) -> Notice | None:
+    total = throughput(blocks)
+    if total is None or total.seconds >= SHORT_RUN_SECONDS:
+        return None
+    shown = math.floor(total.seconds * 1000) / 1000  # never rounded up to the limit itself
+    return Notice(
+        "short-run",
+        f"Only {shown:g} s of training was timed; under {SHORT_RUN_SECONDS:g} s, the rate is mostly noise. "
+        "Run for longer with --seconds, --steps or --epochs.",
+    )
+
+
+def drift_notice(blocks: Sequence[Block]) -> Notice | None:
+    """Compare the first third of the timed seconds with the last."""
+    first, last = _outer_thirds(blocks)
+    early, late = _rate_and_error(first), _rate_and_error(last)
+    if early is None or late is None:
+        return None
+    difference, noise = late[0] - early[0], math.hypot(early[1], late[1])
+    if abs(difference) < max(DRIFT_LEAST_CHANGE * early[0], DRIFT_STANDARD_ERRORS * noise):
+        return None
+    verb, advice = (
+        ("fell", "Look for throttling, or for other work on this machine.")
+        if difference < 0
+        else ("rose", "Caches may have been filling, or other work ended; try more --warmup-steps.")
+    )
+    return Notice(
+        "rate-drift",
+        f"The rate {verb} by {abs(difference) / early[0]:.0%} during the run: {early[0]:,.1f} examples/s "
+        f"in the first third, {late[0]:,.1f} in the last. {advice}",
+    )
+
+
+def _outer_thirds(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
+    ends = list(itertools.accumulate(block.seconds for block in blocks))
+    middles = [(end - block.seconds / 2, block) for end, block in zip(ends, blocks, strict=True)]
+    return (
+        [block for middle, block in middles if middle < ends[-1] / 3],
+        [block for middle, block in middles if middle > ends[-1] * 2 / 3],
+    )
+
+
+def _rate_and_error(blocks: Sequence[Block]) -> tuple[float, float] | None:
+    total, scatter = throughput(blocks), spread(blocks)
+    if total is None or scatter is None or scatter.blocks < DRIFT_LEAST_BLOCKS:
+        return None
+    return total.examples_per_second, scatter.examples_per_second / math.sqrt(scatter.blocks)
+
+
+def add_block(blocks: list[Block], block: Block, limit: int = 128) -> list[Block]:
+    """A new list that ends in `block` and holds at most `limit`.
+
+    The two neighbours that are shortest together merge first, which keeps the detail even over the run.
+    """
+    kept = [*blocks, block]
+    while len(kept) > max(limit, 1):
+        at = min(range(len(kept) - 1), key=lambda i: kept[i].seconds + kept[i + 1].seconds)
+        kept[at : at + 2] = [_merged(kept[at], kept[at + 1])]
+    return kept
+
+
+def _merged(first: Block, second: Block) -> Block:
+    steps = first.steps + second.steps
+    loss = None
+    if first.loss is not None and second.loss is not None and steps:
+        loss = (first.loss * first.steps + second.loss * second.steps) / steps
+    return Block(
+        first_step=first.first_step,
+        steps=steps,
+        examples=first.examples + second.examples,
+        seconds=first.seconds + second.seconds,
+        loss=loss,
+    )

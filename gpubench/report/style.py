@@ -1,0 +1,143 @@
+"""How numbers and tables look, the same in every command. What was not measured reads "n/a"."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from rich.box import Box
+from rich.console import Console, JustifyMethod
+from rich.table import Table
+from rich.text import Text
+
+from gpubench.report.console import printable
+
+MISSING = "n/a"
+
+# Marks that tables may use, and what stands for each where the output cannot encode it.
+_PLAIN = str.maketrans({"±": "+/-", "·": "|", "°": " "})
+_RULE = "    \n    \n -- \n    \n    \n -- \n    \n    \n"
+_ASCII_BOX = Box(_RULE, ascii=True)
+_LINE_BOX = Box(_RULE.replace("-", "─"))
+
+
+def number(value: float | None) -> str:
+    """Three significant digits or more, never an exponent: 21,843 or 145 or 1.42."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    magnitude = math.floor(math.log10(abs(float(f"{value:.3g}")))) if value else 2
+    return f"{value:,.{min(max(2 - magnitude, 0), 9)}f}"
+
+
+def count(value: int | None) -> str:
+    return MISSING if value is None else f"{value:,}"
+
+
+def counted(value: int, noun: str) -> str:
+    """Such as "1 step", "1,200 steps" or "3 classes"."""
+    ending = "" if value == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{value:,} {noun}{ending}"
+
+
+def score(value: float | None) -> str:
+    """An accuracy, an AUC or a loss."""
+    return MISSING if value is None or not math.isfinite(value) else f"{value:.4f}"
+
+
+def percent(fraction: float | None, *, digits: int = 1, signed: bool = False) -> str:
+    if fraction is None or not math.isfinite(fraction):
+        return MISSING
+    return f"{fraction:{'+' if signed else ''}.{digits}%}"
+
+
+def measure(value: float | None, unit: str) -> str:
+    return MISSING if number(value) == MISSING else f"{number(value)} {unit}"
+
+
+def duration(seconds: float | None) -> str:
+    """Such as "1.47 ms", "20.1 s", "12m 05s" or "3h 20m"."""
+    if seconds is None or not math.isfinite(seconds):
+        return MISSING
+    if 0 < seconds < 0.9995:
+        return measure(seconds * 1000, "ms")
+    if seconds < 120:
+        return measure(seconds, "s")
+    if round(seconds) < 7200:
+        return "{}m {:02}s".format(*divmod(round(seconds), 60))
+    return "{}h {:02}m".format(*divmod(round(seconds / 60), 60))
+
+
+def size(size_bytes: float | None) -> str:
+    """In powers of 1,024, as nvidia-smi and free count."""
+    if size_bytes is None:
+        return MISSING
+    power = next(power for power in range(5) if size_bytes < 1024 ** (power + 1) or power == 4)
+    return measure(size_bytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power])
+
+
+def span(low: str, high: str) -> str:
+    """An interval from its formatted ends."""
+    return MISSING if MISSING in (low, high) else f"{low} to {high}"
+
+
+@dataclass(frozen=True)
+class Section:
+    """A titled table of plain text, for the terminal, Markdown and HTML alike.
+
+    Without `headers` the rows are (label, value) pairs. With them, the columns at the positions in
+    `text_columns` are set to the left, and the others, being numbers, to the right.
+    """
+
+    title: str
+    rows: Sequence[Sequence[str]] = ()
+    headers: Sequence[str] = ()
+    text_columns: Collection[int] = (0,)
+    notes: Sequence[str] = ()
+
+    def is_text(self, column: int) -> bool:
+        return not self.headers or column in self.text_columns
+
+
+def safe(console: Console, text: str) -> str:
+    """`text` with no control characters, and with nothing that the console's encoding lacks."""
+    if console.options.ascii_only:
+        text = text.translate(_PLAIN)
+    return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def print_line(console: Console, text: str, style: str = "") -> None:
+    """One line, unwrapped so that paths and commands can be copied."""
+    console.print(Text(safe(console, text), style), soft_wrap=True)
+
+
+def print_section(console: Console, section: Section) -> None:
+    """The title, the table and its notes, then an empty line. Long cells wrap; none is ever cut."""
+    if section.title:
+        console.print(Text(safe(console, section.title), "bold"))
+    if section.rows:
+        _print_indented(console, _table(console, section))
+    for note in section.notes:
+        _print_indented(console, Text(safe(console, note), "dim"))
+    console.print()
+
+
+def _table(console: Console, section: Section) -> Table:
+    box = _ASCII_BOX if console.options.ascii_only else _LINE_BOX
+    table = Table(
+        box=box, show_header=bool(section.headers), show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
+    )
+    for column, header in enumerate(section.headers):
+        justify: JustifyMethod = "left" if section.is_text(column) else "right"
+        table.add_column(Text(safe(console, header)), justify=justify, overflow="fold", header_style="cyan")
+    if not section.headers:
+        table.add_column(style="cyan", min_width=14, overflow="fold")
+        table.add_column(overflow="fold")
+    for row in section.rows:
+        table.add_row(*(Text(safe(console, cell)) for cell in row))
+    return table
+
+
+def _print_indented(console: Console, content: Table | Text) -> None:
+    for segments in console.render_lines(content, console.options.update_width(max(console.width - 2, 1))):
+        line = Text.assemble("  ", *((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
