@@ -1,0 +1,46 @@
+"""What comes before a long write into the cache: room for it, and nobody else doing the same."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpubench.errors import RunError
+from gpubench.storage.atomic import make_folder, write_error
+from gpubench.storage.progress import Progress, silent
+
+
+def readable_size(size_bytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size_bytes >= scale:
+            return f"{size_bytes / scale:,.1f} {unit}"
+    return f"{size_bytes:.0f} bytes"
+
+
+def require_space(folder: Path, needed_bytes: int, what: str) -> None:
+    free_bytes = shutil.disk_usage(make_folder(folder)).free
+    if needed_bytes > free_bytes:
+        raise RunError(
+            f"{what} needs {readable_size(needed_bytes)}, but {folder} has {readable_size(free_bytes)} free. "
+            "Free some space, or choose another --cache-dir.",
+            kind="disk-full",
+        )
+
+
+@contextmanager
+def sole_writer(path: Path, progress: Progress = silent) -> Iterator[None]:
+    """Wait until no other process is writing `path`. The system frees the lock of one that dies."""
+    import filelock  # brings asyncio with it, which a cache hit need not pay for
+
+    lock = filelock.FileLock(make_folder(path.parent) / f".{path.name}.lock")
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            progress(f"Waiting for another gpubench to finish {path.name}", 0, None, "")
+        except OSError as error:
+            raise write_error(path, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
