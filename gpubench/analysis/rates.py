@@ -1,0 +1,99 @@
+"""Rates, and how sure one can be of their means and ratios. Noise multiplies a rate, so these work on logs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpubench.result import Result
+
+_UPPER_QUANTILE = 0.975  # of a two-sided 95% interval
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval, from `count` figures. Too few figures give no interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+    count: int
+
+
+def rate_of(result: Result) -> float | None:
+    """Examples a second in a run that ended well: of training, or for `eval` of inference."""
+    measured = result.inference if result.mode == "eval" else result.throughput
+    if result.status != "ok" or measured is None:
+        return None
+    return measured.examples_per_second if 0 < measured.examples_per_second < math.inf else None
+
+
+@functools.lru_cache(maxsize=4096)
+def t_quantile(probability: float, degrees: float) -> float:
+    """Student's t. scipy.special imports several times faster than scipy.stats."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, probability))
+
+
+def mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def variance(values: Sequence[float]) -> float:
+    """Of a sample of two or more. `statistics.variance` works in fractions, too slow for long histories."""
+    center = mean(values)
+    return math.fsum((value - center) ** 2 for value in values) / (len(values) - 1)
+
+
+def geometric_mean(rates: Sequence[float]) -> float:
+    # Scaled by the first, so that one rate, or several equal ones, come back exactly.
+    return rates[0] * math.exp(mean([math.log(rate / rates[0]) for rate in rates]))
+
+
+def logs(rates: Sequence[float]) -> list[float]:
+    return [math.log(rate) for rate in rates]
+
+
+def welch_margin(a_variance: float, a_count: int, b_variance: float, b_count: int) -> float:
+    """Half the width of the 95% interval on a difference of two means."""
+    a, b = a_variance / a_count, b_variance / b_count
+    if a + b == 0:
+        return 0.0
+    share = a / (a + b)
+    degrees = 1 / (share**2 / (a_count - 1) + (1 - share) ** 2 / (b_count - 1))
+    return t_quantile(_UPPER_QUANTILE, degrees) * math.sqrt(a + b)
+
+
+def difference(a: Sequence[float], b: Sequence[float]) -> Estimate:
+    """The mean of B less that of A. A side with one figure is taken to be as noisy as the other."""
+    value, count = mean(b) - mean(a), len(a) + len(b)
+    if count == 2:
+        return Estimate(value, None, None, count)
+    if len(a) == 1 or len(b) == 1:
+        many = max(a, b, key=len)
+        margin = t_quantile(_UPPER_QUANTILE, len(many) - 1) * math.sqrt(variance(many) * (1 + 1 / len(many)))
+    else:
+        margin = welch_margin(variance(a), len(a), variance(b), len(b))
+    return Estimate(value, value - margin, value + margin, count)
+
+
+def _around(value: float, log_margin: float | None, count: int) -> Estimate:
+    if log_margin is None:
+        return Estimate(value, None, None, count)
+    return Estimate(value, value * math.exp(-log_margin), value * math.exp(log_margin), count)
+
+
+def estimate(rates: Sequence[float]) -> Estimate:
+    """The geometric mean of one or more rates, with a t interval."""
+    count, margin = len(rates), None
+    if count > 1:
+        margin = t_quantile(_UPPER_QUANTILE, count - 1) * math.sqrt(variance(logs(rates)) / count)
+    return _around(geometric_mean(rates), margin, count)
+
+
+def ratio(a_rates: Sequence[float], b_rates: Sequence[float]) -> Estimate:
+    """B over A, with Welch's interval. `count` covers both sides; one figure on each gives no interval."""
+    gap = difference(logs(a_rates), logs(b_rates))
+    margin = None if gap.high is None else gap.high - gap.value
+    return _around(geometric_mean(b_rates) / geometric_mean(a_rates), margin, gap.count)

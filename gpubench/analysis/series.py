@@ -1,0 +1,210 @@
+"""Sort results into series (a tag, a workload and devices), and each series into nights (one per group)."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from gpubench.analysis.rates import geometric_mean, rate_of
+from gpubench.result import Result
+
+MISSING_GPUS = "unavailable"  # the device name of a run that failed for want of its GPUs
+
+
+def time_of(started_at: str) -> datetime:
+    time = datetime.fromisoformat(started_at)
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Night:
+    """The runs of one group in one series, oldest first. Repeats share a night's luck, so they count once."""
+
+    group: str
+    runs: list[Result]
+
+    @property
+    def started_at(self) -> str:
+        return self.runs[0].started_at
+
+    @cached_property
+    def time(self) -> datetime:
+        return time_of(self.started_at)
+
+    @cached_property
+    def rate(self) -> float | None:
+        """The geometric mean over the runs that ended well."""
+        rates = [rate for run in self.runs if (rate := rate_of(run)) is not None]
+        return geometric_mean(rates) if rates else None
+
+    @property
+    def ok(self) -> bool:
+        return all(run.status == "ok" for run in self.runs)
+
+
+@dataclass(frozen=True)
+class SeriesKey:
+    """What makes runs one series. The id is a digest of it, so a new field would orphan every stored mark."""
+
+    tag: str | None
+    workload: str  # as canonical JSON, less the fingerprint
+    fingerprint: str | None
+    kind: str | None
+    device: str | None
+    replicas: int
+    workers: int
+    xla: bool
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas if self.kind == "gpu" else 0
+
+
+@dataclass(frozen=True)
+class Series:
+    id: str
+    label: str
+    key: SeriesKey
+    nights: list[Night]  # oldest first
+
+    @property
+    def tag(self) -> str | None:
+        return self.key.tag
+
+    @property
+    def runs(self) -> list[Result]:
+        return [run for night in self.nights for run in night.runs]
+
+
+def _whole(value: Any) -> Any:
+    """20 and 20.0 seconds are one workload."""
+    if isinstance(value, dict):
+        return {name: _whole(item) for name, item in value.items() if item is not None}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def key_of(result: Result) -> SeriesKey:
+    workload = _whole({"mode": result.mode, "dataset": result.data.name, **result.workload})
+    fingerprint = workload.pop("fingerprint", None)
+    devices = result.devices
+    return SeriesKey(
+        tag=result.tag,
+        workload=json.dumps(workload, sort_keys=True),
+        fingerprint=None if fingerprint is None else str(fingerprint),
+        kind=devices.kind if devices else None,
+        device=devices.name if devices else None,
+        replicas=devices.replicas if devices else 0,
+        workers=devices.workers if devices else 0,
+        xla=bool(result.config.get("xla")),
+    )
+
+
+def _id(key: SeriesKey) -> str:
+    workload = json.loads(key.workload)
+    words = re.findall("[a-z0-9]+", str(workload.get("model", workload.get("mode"))).lower())
+    digest = hashlib.sha256(json.dumps(vars(key), sort_keys=True).encode()).hexdigest()
+    return f"{''.join(words)[-14:] or 'run'}-{digest[:8]}"
+
+
+def devices_label(key: SeriesKey) -> str:
+    name = "missing GPUs" if key.device == MISSING_GPUS else key.device or ""
+    label = f"{key.replicas} x {name}" if key.replicas > 1 else name
+    return f"{label} in {key.workers} workers" if key.workers > 1 else label
+
+
+def _sized(workload: dict[str, Any]) -> list[str]:
+    """The batch and the length, in words."""
+    batch, length = workload.get("batch"), workload.get("length")
+    words = []
+    if isinstance(batch, dict):
+        words += [f"{'global ' * (name == 'global')}batch {size}" for name, size in batch.items()]
+    if isinstance(length, dict):
+        words += [f"{size} {'s' if unit == 'seconds' else unit}" for unit, size in length.items()]
+    return words
+
+
+def _label(key: SeriesKey) -> str:
+    workload = json.loads(key.workload)
+    what = " ".join(str(workload[name]) for name in ("mode", "model") if name in workload)
+    parts = [f"{what} on {workload.get('dataset')}", *_sized(workload)]
+    parts += [f"{workload['image_size']} px"] if workload.get("image_size") else []
+    parts += [str(workload[name]) for name in ("optimizer", "precision", "pipeline") if name in workload]
+    parts += [devices_label(key), "XLA" if key.xla else ""]
+    label = ", ".join(part for part in parts if part)
+    return f"{key.tag}: {label}" if key.tag else label
+
+
+def is_partial(key: SeriesKey, run: Result) -> bool:
+    """Whether the run stopped before it knew its data or its GPUs, and so cannot name its own series."""
+    unopened = key.fingerprint is None and run.mode != "synthetic"
+    return run.status != "ok" and (unopened or key.device == MISSING_GPUS)
+
+
+def _could_be(partial: SeriesKey, key: SeriesKey) -> bool:
+    if partial.fingerprint not in (None, key.fingerprint):
+        return False
+    if partial.device == MISSING_GPUS:
+        return key.kind == "gpu"
+    return vars(partial) == {**vars(key), "fingerprint": partial.fingerprint}
+
+
+def _home(run: Result, partial: SeriesKey, known: dict[SeriesKey, list[Result]]) -> SeriesKey:
+    """The series that a partly known run belongs to; its own, if no other fits."""
+
+    def fit(key: SeriesKey) -> tuple[bool, bool, str]:
+        before = max(
+            (other.started_at for other in known[key] if other.started_at < run.started_at), default=""
+        )
+        return key.replicas == partial.replicas, key.xla == partial.xla, before
+
+    def is_other_cell(key: SeriesKey) -> bool:
+        return any(other.group == run.group and other.cell != run.cell for other in known[key])
+
+    fitting = [key for key in known if _could_be(partial, key) and not is_other_cell(key)]
+    if partial.device == MISSING_GPUS:
+        # A series that has ended must not take the failure from the one that ran last night.
+        fitting = _current(fitting, known, run)
+    return max(fitting, key=fit, default=partial)
+
+
+def _current(keys: list[SeriesKey], known: dict[SeriesKey, list[Result]], run: Result) -> list[SeriesKey]:
+    """Those of `keys` that ran in the last group before `run`; all, if none ran before it."""
+    before = [other for key in keys for other in known[key] if other.started_at < run.started_at]
+    if not before:
+        return keys
+    group = max(before, key=lambda other: other.started_at).group
+    return [key for key in keys if any(other.group == group for other in known[key])]
+
+
+def grouped(results: Iterable[Result], by: Callable[[Result], Any]) -> dict[Any, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[by(result)].append(result)
+    return dict(groups)
+
+
+def nights_of(runs: Iterable[Result]) -> list[Night]:
+    ordered = sorted(runs, key=lambda run: (run.started_at, run.id))
+    return [Night(group, members) for group, members in grouped(ordered, lambda run: run.group).items()]
+
+
+def all_series(results: Sequence[Result]) -> list[Series]:
+    """Every series, by label. Each result is in exactly one."""
+    known: dict[tuple[str | None, str], dict[SeriesKey, list[Result]]] = defaultdict(dict)
+    partial = []
+    for result in results:
+        key = key_of(result)
+        if is_partial(key, result):
+            partial.append((result, key))
+        else:
+            known[key.tag, key.workload].setdefault(key, []).append(result)
+    members = {key: list(runs) for family in known.values() for key, runs in family.items()}
+    for result, key in partial:
+        members.setdefault(_home(result, key, known[key.tag, key.workload]), []).append(result)
+    series = [Series(_id(key), _label(key), key, nights_of(runs)) for key, runs in members.items()]
+    return sorted(series, key=lambda one: (one.label, one.id))
