@@ -1,0 +1,115 @@
+"""The connections between the commands on a cluster's hosts: one JSON message a line, of bounded size."""
+
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpubench.result import Failure
+
+MAX_LINE_BYTES = 1 << 20
+_SEND_SECONDS = 5.0
+_LINGER_SECONDS = 1.0
+
+
+class Message(Struct, frozen=True, tag=True, tag_field="gpubench-1"):
+    """The tag's name holds the protocol's version: any other line is junk."""
+
+
+class Hello(Message, frozen=True):
+    cluster: str
+    index: int
+    patience_seconds: float  # how much longer this worker will wait
+    agree: dict[str, Any]
+    share: dict[str, Any]
+
+
+class Start(Message, frozen=True):
+    shared: list[dict[str, Any]]
+
+
+class Abort(Message, frozen=True):
+    failure: Failure
+
+
+class Beat(Message, frozen=True):
+    """Still here."""
+
+
+class Goodbye(Message, frozen=True):
+    """Finished well."""
+
+
+_decoder = msgspec.json.Decoder(Hello | Start | Abort | Beat | Goodbye)
+
+
+def encode(value: Any) -> bytes:
+    return msgspec.json.encode(value, enc_hook=str)
+
+
+def printable(text: str, limit: int = 4000) -> str:
+    """Text from another host, made safe for a terminal."""
+    shown = "".join(char if char.isprintable() or char == "\n" else "?" for char in text[:limit])
+    return shown + ("..." if len(text) > limit else "")
+
+
+class Link:
+    """One connection. `ended` is set once it closes or carries anything but messages."""
+
+    def __init__(self, connection: socket.socket, max_line_bytes: int = MAX_LINE_BYTES) -> None:
+        connection.settimeout(_SEND_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self.ended = False
+        self.inbox: list[Message] = []
+        self._max_line_bytes = max_line_bytes
+        self._partial = b""
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Message) -> None:
+        # Only reading judges a connection: a peer that is gone may have left its goodbye in the buffer.
+        with suppress(OSError):
+            self.socket.sendall(encode(message) + b"\n")
+
+    def read(self) -> None:
+        """Add what has come to `inbox`. Call it when the socket is readable."""
+        try:
+            chunk = self.socket.recv(1 << 16)
+            *lines, self._partial = (self._partial + chunk).split(b"\n")
+            for line in lines:
+                self.inbox.append(_decoder.decode(line))
+            self.ended = not chunk or len(self._partial) > self._max_line_bytes
+        except (OSError, msgspec.DecodeError, ValueError, RecursionError):
+            self.ended = True
+
+    def take(self) -> list[Message]:
+        messages, self.inbox = self.inbox, []
+        return messages
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def hang_up(links: Iterable[Link], last_words: Message) -> None:
+    """Send a last message, and give the other ends a moment to close first.
+
+    Closing with unread bytes resets a connection, which can lose a message still on its way.
+    """
+    links = list(links)
+    for link in links:
+        link.send(last_words)
+    deadline = time.monotonic() + _LINGER_SECONDS
+    for link in links:
+        with suppress(OSError):
+            link.socket.shutdown(socket.SHUT_WR)
+            while (left := deadline - time.monotonic()) > 0:
+                link.socket.settimeout(left)
+                if not link.socket.recv(1 << 16):
+                    break
+        link.close()
