@@ -8,6 +8,7 @@ import platformdirs
 from gpubench import datasets
 from gpubench.datasets.base import DataRequest
 from gpubench.errors import DataError
+from gpubench.storage.archives import reading
 
 
 def plain_name(name: str) -> str:
@@ -58,3 +59,9 @@ def _download_advice(request: DataRequest, name: str) -> str:
     if request.data_dir is None:
         return f" Run `{command}`."
     return f" To use a download instead, leave out --data-dir (and GPUBENCH_DATA_DIR) and run `{command}`."
+
+
+def files_by_plain_name(folder: Path) -> dict[str, Path]:
+    """The files in `folder`, for finding one whatever its case and punctuation."""
+    with reading(folder):
+        return {plain_name(path.name): path for path in sorted(folder.iterdir()) if path.is_file()}
