@@ -1,7 +1,7 @@
 """How numbers and tables look, the same in every command. What was not measured reads "n/a"."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.box import Box
@@ -36,6 +36,11 @@ def counted(value: int, noun: str) -> str:
     """Such as "1 step", "1,200 steps" or "3 classes"."""
     ending = "" if value == 1 else "es" if noun.endswith(("s", "ch")) else "s"
     return f"{value:,} {noun}{ending}"
+
+
+def capital(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves "AUC" alone."""
+    return text[:1].upper() + text[1:]
 
 
 def score(value: float | None) -> str:
@@ -95,6 +100,11 @@ class Section:
 
     def is_text(self, column: int) -> bool:
         return not self.headers or column in self.text_columns
+
+
+def pairs(title: str, values: Mapping[str, object], notes: Sequence[str] = ()) -> Section:
+    """A section of labelled values, less those that are empty or None."""
+    return Section(title, [(label, str(value)) for label, value in values.items() if value], notes=notes)
 
 
 def safe(console: Console, text: str) -> str:

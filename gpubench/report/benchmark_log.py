@@ -1,0 +1,112 @@
+"""The two files that dashboards for TensorFlow's official models read."""
+
+import json
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from gpubench.analysis.throughput import throughput
+from gpubench.result import Result
+from gpubench.storage.atomic import make_folder, write_bytes, write_error
+
+METRIC_FILE = "metric.log"
+RUN_FILE = "benchmark_run.log"
+
+_Metric = tuple[str, float | None, str | None, int | None]  # name, value, unit, global step
+
+
+def write_benchmark_log(result: Result, folder: Path) -> None:
+    """Add the run's lines to metric.log, and describe it in benchmark_run.log."""
+    lines = "".join(json.dumps(line) + "\n" for line in _metric_lines(result))
+    path = make_folder(folder) / METRIC_FILE
+    try:
+        with path.open("ab") as file:
+            file.write(lines.encode())  # one write, so that runs which share the folder do not interleave
+    except OSError as error:
+        raise write_error(path, error) from error
+    write_bytes(folder / RUN_FILE, json.dumps(_run_info(result)).encode() + b"\n")
+
+
+def _metric_lines(result: Result) -> Iterator[dict[str, Any]]:
+    # A result keeps no wall-clock time for a block, so every line carries the time when the run ended.
+    began, seconds = result.started_at, result.time.wall_seconds
+    if result.attempts:
+        began, seconds = result.attempts[-1].started_at, result.attempts[-1].wall_seconds
+    extras = {"run_id": result.id, "group": result.group, "status": result.status}
+    for name, value, unit, step in (*_running_metrics(result), *_final_metrics(result)):
+        if value is not None and math.isfinite(value):
+            yield {
+                "name": name,
+                "value": float(value),
+                "unit": unit,
+                "global_step": step,
+                "timestamp": _timestamp(began, seconds or 0.0),
+                "extras": [{"name": key, "value": text} for key, text in extras.items()],
+            }
+
+
+def _running_metrics(result: Result) -> Iterator[_Metric]:
+    for block in result.blocks:
+        step, rate = block.first_step + block.steps, throughput([block])
+        yield "current_examples_per_sec", rate.examples_per_second if rate else None, "examples/s", step
+        yield "train_loss", block.loss, None, step
+    for cycle in result.validation:
+        yield "learning_rate", cycle.lr, None, cycle.step
+        for name in ("loss", "accuracy", "mean_auc"):
+            yield f"validation_{name}", getattr(cycle, name), None, cycle.step
+
+
+def _final_metrics(result: Result) -> Iterator[_Metric]:
+    step = result.steps
+    if result.throughput:
+        yield "average_examples_per_sec", result.throughput.examples_per_second, "examples/s", step
+    if result.inference:
+        yield "inference_examples_per_sec", result.inference.examples_per_second, "examples/s", step
+    if result.quality:
+        for name in ("loss", "accuracy", "top5_accuracy", "mean_auc"):
+            yield name, getattr(result.quality, name), None, result.best_step or step
+    if result.target:
+        yield "time_to_target", result.target.seconds, "s", result.target.steps
+    yield "wall_time", result.time.wall_seconds, "s", step
+    yield "peak_rss", result.resources.peak_rss_bytes, "bytes", step
+
+
+def _run_info(result: Result) -> dict[str, Any]:
+    machine = result.machine
+    used = result.devices.uuids if result.devices else []
+    gpu_info: dict[str, Any] = {"count": len(used)}
+    if used and result.devices:
+        gpu_info["model"] = result.devices.name
+    return {
+        "model_name": result.model.name if result.model else result.config.get("model"),
+        "dataset": {"name": result.data.name},
+        "run_date": _timestamp(result.started_at),
+        "tensorflow_version": {
+            "version": machine.versions.get("tensorflow"),
+            "git_hash": result.tuning.get("tensorflow_git_hash"),
+        },
+        "tensorflow_environment_variables": [
+            {"name": name, "value": value} for name, value in sorted(machine.environment.items())
+        ],
+        "run_parameters": [
+            _parameter(name, value) for name, value in sorted(result.config.items()) if value is not None
+        ],
+        "machine_config": {
+            "cpu_info": {"num_cores": machine.cores, "cpu_info": machine.cpu},
+            "gpu_info": gpu_info,
+            "memory_total": machine.memory_bytes,
+            "memory_available": machine.memory_available_bytes,
+        },
+    }
+
+
+def _parameter(name: str, value: Any) -> dict[str, Any]:
+    key = {bool: "bool_value", int: "long_value", float: "float_value", str: "string_value"}.get(type(value))
+    return {"name": name, key: value} if key else {"name": name, "string_value": json.dumps(value)}
+
+
+def _timestamp(moment: str, seconds_later: float = 0.0) -> str:
+    later = datetime.fromisoformat(moment) + timedelta(seconds=seconds_later)
+    return later.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
