@@ -25,6 +25,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     cpu_quota: float | None = None  # a cgroup's limit, in cores
     memory_bytes: int | None = None
     memory_available_bytes: int | None = None
+    memory_limit_bytes: int | None = None  # a cgroup's
     gpus: list[Gpu] = []
     driver: str | None = None
     versions: dict[str, str] = {}  # python, gpubench, tensorflow, keras, numpy, ...
@@ -55,6 +56,7 @@ class Resources(Struct, frozen=True, kw_only=True):
     tensorflow_peak_bytes: int | None = None  # the fullest GPU, by TensorFlow's allocator
     cpu_percent: float | None = None  # the workers; 100 is one core
     host_cpu_percent: float | None = None  # the whole host; 100 is every core
+    other_cpu_percent: float | None = None  # other processes, on the cores we may use; 100 is one core
     gpus: list[GpuUsage] = []
     examples_per_joule: float | None = None
     sampler_cpu_percent: float | None = None
@@ -67,6 +69,7 @@ class GpuSample(Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     power_watts: float | None = None
     energy_joules: float | None = None  # the driver's running counter
+    mean_power_watts: float | None = None  # from that counter, since the sample before
     temperature_celsius: float | None = None
     sm_clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
@@ -78,8 +81,10 @@ class Sample(Struct, frozen=True, kw_only=True):
 
     format: int = 1
     time: float  # Unix seconds
+    seconds: float = 0.0  # how long the sample covers, ending at `time`
     cpu_percent: float | None = None
     host_cpu_percent: float | None = None
+    other_cpu_percent: float | None = None
     rss_bytes: int | None = None
     heap_bytes: int | None = None
     gpus: list[GpuSample] = []

@@ -1,0 +1,65 @@
+"""Questions that load CUDA libraries, each answered in a child process that runs this file.
+
+CUDA reads its variables, and the loader its path, once per process; and a broken library may crash or hang
+whatever loads it. The child has only the standard library.
+"""
+
+import ctypes
+import json
+import subprocess
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+TIMEOUT_SECONDS = 60  # without persistence mode, starting the driver takes seconds for each card
+
+
+def ask(env: Mapping[str, str], *question: str) -> dict[str, Any]:
+    """The child's answer, or {"unanswered": why}."""
+    command = [sys.executable, "-I", "-S", __file__, *question]
+    try:
+        child = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return {"unanswered": f"no answer in {TIMEOUT_SECONDS} seconds"}
+    except OSError as error:
+        return {"unanswered": str(error)}
+    try:
+        return dict(json.loads(child.stdout.splitlines()[-1]))
+    except (IndexError, TypeError, ValueError):
+        return {"unanswered": f"the process that loaded it ended with status {child.returncode}"}
+
+
+def _devices() -> dict[str, Any]:
+    """{"uuids": [...]} in CUDA's order, or {"code", "error"} when CUDA does not start."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    if code := cuda.cuInit(0):
+        name = ctypes.c_char_p()
+        cuda.cuGetErrorName(code, ctypes.byref(name))
+        return {"code": code, "error": (name.value or b"error %d" % code).decode()}
+    # Only the second version tells MIG instances apart.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if code := cuda.cuDeviceGetCount(ctypes.byref(count)):
+        raise OSError(f"cuDeviceGetCount gave error {code}")
+    uuids = []
+    for ordinal in range(count.value):
+        if code := cuda.cuDeviceGet(ctypes.byref(device), ordinal) or get_uuid(raw, device):
+            raise OSError(f"device {ordinal} gave error {code}")
+        uuids.append(str(uuid.UUID(bytes=raw.raw)))
+    return {"uuids": uuids}
+
+
+def _load(library: str) -> dict[str, Any]:
+    ctypes.CDLL(library)
+    return {}
+
+
+if __name__ == "__main__":
+    try:
+        answer = _devices() if sys.argv[1] == "devices" else _load(sys.argv[2])
+    except (OSError, AttributeError) as failure:
+        answer = {"unanswered": str(failure)}
+    print("\n" + json.dumps(answer))  # on a line of its own, whatever the library printed

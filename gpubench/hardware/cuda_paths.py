@@ -1,0 +1,70 @@
+"""A worker's environment: its GPUs, and CUDA's libraries and compiler found without a shell profile."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from gpubench.hardware.visibility import VARIABLE
+
+SYSTEM_TOOLKITS = (Path("/usr/local/cuda"), Path("/opt/cuda"), Path("/usr/lib/cuda"))
+_DATA_DIR_FLAG = "--xla_gpu_cuda_data_dir"
+_LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
+
+
+def worker_environment(env: Mapping[str, str], uuids: Sequence[str]) -> dict[str, str]:
+    """A copy of `env` in which CUDA shows exactly `uuids`, in order; none means the CPU."""
+    worker = {**env, VARIABLE: ",".join(uuids) or "-1"}
+    if not uuids:
+        return worker
+    worker.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # Some wheels do not look in all of pip's folders, and an inherited path outranks those that they do.
+    _put_first(worker, "LD_LIBRARY_PATH", _from_pip("*/lib"))
+    toolkits = _toolkits(env)
+    _put_first(worker, "PATH", [root / "bin" for root in toolkits if _has(root, "bin/ptxas")][:1])
+    root = next((root for root in toolkits if _has(root, _LIBDEVICE)), None)
+    flags = env.get("XLA_FLAGS", "").strip()
+    # A value that does not start with a dash is the name of a file of flags, and cannot be added to.
+    if root and _DATA_DIR_FLAG not in flags and flags[:1] in ("", "-"):
+        value = f'"{root}"' if re.search(r"\s", str(root)) else root
+        worker["XLA_FLAGS"] = f"{flags} {_DATA_DIR_FLAG}={value}".strip()
+    return worker
+
+
+def missing_compiler_files(worker_env: Mapping[str, str]) -> list[str]:
+    """Which of the two files that XLA needs for a GPU are not where this environment points."""
+    toolkits = _named_toolkit(worker_env) or _toolkits(worker_env)
+    on_path = shutil.which("ptxas", path=worker_env.get("PATH", os.defpath))
+    found = {
+        "ptxas": on_path or any(_has(root, "bin/ptxas") for root in toolkits),
+        "libdevice": any(_has(root, _LIBDEVICE) for root in toolkits),
+    }
+    return [name for name, present in found.items() if not present]
+
+
+def _has(root: Path, name: str) -> bool:
+    return os.access(root / name, os.R_OK)
+
+
+def _from_pip(pattern: str) -> list[Path]:
+    return [path for entry in sys.path if entry for path in sorted(Path(entry, "nvidia").glob(pattern))]
+
+
+def _named_toolkit(env: Mapping[str, str]) -> list[Path]:
+    values = re.findall(rf"""{_DATA_DIR_FLAG}=("[^"]*"|'[^']*'|\S+)""", env.get("XLA_FLAGS", ""))
+    return [Path(value.strip("\"'")) for value in values[-1:]]
+
+
+def _toolkits(env: Mapping[str, str]) -> list[Path]:
+    """Folders laid out like the CUDA toolkit. pip's comes early, as it matches the wheel."""
+    homes = [Path(env[name]) for name in ("CUDA_HOME", "CUDA_PATH", "CUDA_DIR") if env.get(name)]
+    return [*_named_toolkit(env), *_from_pip("cuda_nvcc"), *homes, Path(sys.prefix), *SYSTEM_TOOLKITS]
+
+
+def _put_first(env: dict[str, str], name: str, folders: Iterable[Path]) -> None:
+    if ours := [str(folder) for folder in folders]:
+        inherited = env.get(name, os.defpath if name == "PATH" else "")
+        entries = ours + (inherited.split(os.pathsep) if inherited else [])
+        env[name] = os.pathsep.join(dict.fromkeys(entries))

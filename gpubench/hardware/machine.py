@@ -1,0 +1,109 @@
+"""The facts about this machine that a result records. None of them may hold a secret."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+
+import psutil
+
+from gpubench import __version__
+from gpubench.conditions import Machine
+from gpubench.hardware import cgroups
+from gpubench.hardware.gpus import Inventory
+
+# Whole names, never prefixes: TF_* also holds Terraform's tokens, and TF_CONFIG a cluster's addresses.
+RECORDED_VARIABLES = (
+    "CUDA_DEVICE_ORDER", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "CUDA_VISIBLE_DEVICES",
+    "DNNL_MAX_CPU_ISA", "KMP_AFFINITY", "KMP_BLOCKTIME", "MKL_NUM_THREADS", "NCCL_ALGO", "NCCL_DEBUG",
+    "NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_PROTO", "NCCL_SHM_DISABLE",
+    "NCCL_SOCKET_IFNAME", "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS", "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ONEDNN_MAX_CPU_ISA", "OPENBLAS_NUM_THREADS", "TF_CPP_MIN_LOG_LEVEL", "TF_CUDNN_DETERMINISTIC",
+    "TF_CUDNN_USE_AUTOTUNE", "TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "TF_DETERMINISTIC_OPS",
+    "TF_ENABLE_ONEDNN_OPTS", "TF_FORCE_GPU_ALLOW_GROWTH", "TF_GPU_ALLOCATOR", "TF_GPU_THREAD_COUNT",
+    "TF_GPU_THREAD_MODE", "TF_MIN_GPU_MULTIPROCESSOR_COUNT", "TF_NUM_INTEROP_THREADS",
+    "TF_NUM_INTRAOP_THREADS", "TF_XLA_FLAGS", "XLA_FLAGS",
+)  # fmt: skip
+
+# The name that is recorded, and the distributions that may provide it.
+_PACKAGES = {
+    "tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly"),
+    "keras": ("keras", "keras-nightly"),
+    "numpy": ("numpy",),
+    "pillow": ("pillow",),
+    "cuda": ("nvidia-cuda-runtime-cu12",),
+    "cublas": ("nvidia-cublas-cu12",),
+    "cudnn": ("nvidia-cudnn-cu12",),
+    "nccl": ("nvidia-nccl-cu12",),
+}
+
+# The first form is a password with a raw / ? or # in it, told from host:port by not being a number.
+_CREDENTIALS = re.compile(r"://(?:[^\s/?#:\[]*:(?![0-9]+[/?#])[^\s@]*@)?(?:[^\s/?#]*@)?")
+# Punctuation at the very end belongs to the sentence around the URL.
+_QUERY = re.compile(r"""(://[^\s?#]*)[?#](?:\S*[^\s.,;:)\]>'"])?""")
+
+
+def scrub(text: str) -> str:
+    """`text` with the user, password, query and fragment taken out of each URL in it."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("://", text))
+
+
+def describe(inventory: Inventory, env: Mapping[str, str]) -> Machine:
+    memory = psutil.virtual_memory()
+    return Machine(
+        host=platform.node(),
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=cpu_name(),
+        cores=len(allowed_cores()),
+        cpu_quota=cgroups.cpu_quota(),
+        memory_bytes=memory.total,
+        memory_available_bytes=memory.available,
+        memory_limit_bytes=cgroups.memory_limit_bytes(),
+        gpus=inventory.cards,
+        driver=inventory.driver,
+        versions=_versions(),
+        environment={name: scrub(env[name]) for name in RECORDED_VARIABLES if name in env},
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "gpubench": __version__}
+    for name, distributions in _PACKAGES.items():
+        for distribution in distributions:
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(distribution)
+                break
+    return versions
+
+
+def cpu_name() -> str:
+    info = cgroups.read_text(cgroups.PROC / "cpuinfo")
+    if name := re.search(r"^(?:model name|Hardware|cpu)[ \t]*:[ \t]*(\S.*)", info, re.MULTILINE):
+        return " ".join(name[1].split())
+    # Arm servers give only numbers, which still tell one design from another.
+    ids = re.findall(r"^CPU (?:implementer|part)[ \t]*:[ \t]*(\S+)", info, re.MULTILINE)
+    return " ".join([platform.machine(), "CPU", *ids[:2]])
+
+
+def allowed_cores() -> list[int]:
+    """The numbers of the logical cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """How many threads can be kept busy, given the affinity mask and any cgroup quota."""
+    cores, quota = len(allowed_cores()), cgroups.cpu_quota()
+    return min(cores, math.ceil(quota)) if quota else cores
+
+
+def oom_kills() -> int | None:
+    """A running count of processes killed for memory: our cgroup's, else the whole kernel's."""
+    for path in cgroups.oom_counters():
+        if count := re.search(r"^oom_kill (\d+)$", cgroups.read_text(path), re.MULTILINE):
+            return int(count[1])
+    return None

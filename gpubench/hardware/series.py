@@ -1,0 +1,68 @@
+"""Keep a run of any length in a bounded number of samples."""
+
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from gpubench.conditions import GpuSample, Sample
+
+S = TypeVar("S", Sample, GpuSample)
+
+CAPACITY = 2048  # even, as samples merge in pairs
+_PEAKS = ("rss_bytes", "heap_bytes", "memory_bytes", "temperature_celsius")
+_LATEST = ("format", "time", "seconds", "gpus", "uuid", "energy_joules")
+
+
+class Series:
+    """Each time it fills, it halves, and from then on takes twice as many readings to a sample.
+
+    `spans` cover the whole run, so they miss no peak. But a long span blurs training with the pauses in
+    it, so `spots` keeps the last single reading of each, as a fair draw to take means from.
+    """
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self.spans: list[Sample] = []
+        self.spots: list[Sample] = []
+        self._capacity = capacity
+        self._readings_per_span = 1
+        self._readings_in_last = 0  # 0 when the last span is complete
+
+    def add(self, reading: Sample) -> Sample | None:
+        """Returns the span that this reading completes, if it completes one."""
+        if self._readings_in_last:
+            self.spans[-1], self.spots[-1] = merge(self.spans[-1], reading), reading
+        else:
+            if len(self.spans) == self._capacity:
+                self.spans = list(map(merge, self.spans[::2], self.spans[1::2]))
+                self.spots = self.spots[1::2]
+                self._readings_per_span *= 2
+            self.spans.append(reading)
+            self.spots.append(reading)
+        self._readings_in_last = (self._readings_in_last + 1) % self._readings_per_span
+        return None if self._readings_in_last else self.spans[-1]
+
+    def unfinished(self) -> Sample | None:
+        return self.spans[-1] if self._readings_in_last else None
+
+
+def merge(first: Sample, second: Sample) -> Sample:
+    """One sample for two neighbours: means of rates, the higher of levels, every throttle reason."""
+    seconds = first.seconds + second.seconds
+    share = second.seconds / seconds if seconds else 0.5
+    gpus = [_merged(a, b, share) for a, b in zip(first.gpus, second.gpus, strict=True)]
+    return replace(_merged(first, second, share), seconds=seconds, gpus=gpus)
+
+
+def _merged(first: S, second: S, share: float) -> S:
+    values: dict[str, Any] = {}
+    for name in first.__struct_fields__:
+        a, b = getattr(first, name), getattr(second, name)
+        if name in _LATEST or a is None:
+            continue
+        if b is None:
+            values[name] = a
+        elif isinstance(a, list):
+            values[name] = sorted({*a, *b})
+        else:
+            values[name] = max(a, b) if name in _PEAKS else a + (b - a) * share
+    return replace(second, **values)

@@ -1,0 +1,151 @@
+"""One benchmark at a time on a device, among the processes of one user.
+
+Each device has a file that its holders keep under a shared `flock`, which the kernel drops however they
+end. Taking devices is one step under a guard, all or none, so overlapping sets cannot deadlock.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from gpubench.errors import RunError, UsageError
+from gpubench.hardware.machine import scrub
+
+# Not $TMPDIR or $XDG_RUNTIME_DIR, which cron lacks; nor the home folder, which hosts may share.
+SHARED_FOLDER = Path("/tmp")
+_POLL_SECONDS = 0.1
+_GUARD_SECONDS = 2.0  # it is held for microseconds, unless its holder was suspended just then
+
+_files: dict[Path, BinaryIO] = {}
+_depth: Counter[Path] = Counter()
+_mutex = threading.Lock()
+
+
+class _Holder(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    pid: int
+    command: str
+    since: str
+    share: str | None
+
+
+@contextmanager
+def hold_devices(
+    uuids: Sequence[str], *, timeout: float, share_key: str | None = None, on_wait: Callable[[str], None]
+) -> Iterator[None]:
+    """Hold these GPUs, or the CPU if there are none. `on_wait` is told once of each holder in the way."""
+    folder = _folder()
+    devices = {folder / (re.sub(r"[^\w-]", "_", name) + ".lock"): name for name in uuids or ["CPU"]}
+    share = None if share_key is None else hashlib.sha256(os.fsencode(share_key)).hexdigest()
+    deadline, told = time.monotonic() + timeout, None
+    while busy := _take(folder, devices, share):
+        if time.monotonic() >= deadline:
+            raise RunError(
+                f"{busy}. Gave up after {timeout:g} seconds: try later, or raise --lock-timeout.",
+                kind="device-busy",
+            )
+        if busy != told:
+            on_wait(f"{busy}. Waiting up to {timeout:g} seconds.")
+            told = busy
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        with _mutex:
+            _depth.subtract(list(devices))
+            for path in devices:
+                if not _depth[path]:
+                    _files.pop(path).close()
+
+
+def _folder() -> Path:
+    given = os.environ.get("GPUBENCH_LOCK_DIR")
+    folder = Path(given).expanduser().absolute() if given else SHARED_FOLDER / f"gpubench-locks-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not given and (folder.is_symlink() or folder.stat().st_uid != os.getuid()):
+            raise OSError("it is a link, or another user's")
+    except OSError as error:
+        raise _unusable(folder, error) from error
+    return folder
+
+
+def _unusable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot keep device locks in {folder}: {error.strerror or error}. "
+        "Set GPUBENCH_LOCK_DIR to a folder of yours on a local disk."
+    )
+
+
+def _take(folder: Path, devices: dict[Path, str], share: str | None) -> str | None:
+    """Take all the devices, or none and say who is in the way."""
+    try:
+        with _mutex, (folder / "guard").open("ab") as guard, ExitStack() as opened:
+            if not _lock(guard, fcntl.LOCK_EX, _GUARD_SECONDS):
+                return f"A suspended gpubench process holds {folder / 'guard'}"
+            wanted = [path for path in devices if path not in _files]
+            files = {path: opened.enter_context(path.open("a+b", buffering=0)) for path in wanted}
+            for path, file in files.items():
+                if _lock(file, fcntl.LOCK_EX):
+                    _sign(file, share)
+                elif (holder := _holder(path)) is None or share is None or holder.share != share:
+                    return _busy(devices[path], holder)
+                if not _lock(file, fcntl.LOCK_SH):
+                    return _busy(devices[path], None)
+            opened.pop_all()
+            _files.update(files)
+            _depth.update(list(devices))
+            return None
+    except OSError as error:
+        raise _unusable(folder, error) from error
+
+
+def _lock(file: BinaryIO, kind: int, patience_seconds: float = 0.0) -> bool:
+    deadline = time.monotonic() + patience_seconds
+    while True:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.002)
+        else:
+            return True
+
+
+def _sign(file: BinaryIO, share: str | None) -> None:
+    words = " ".join(["gpubench", *sys.argv[1:]]).encode(errors="replace").decode()
+    since = time.strftime("%Y-%m-%d %H:%M:%S")
+    file.truncate(0)
+    with suppress(OSError):  # on a full disk the lock still holds, unsigned
+        file.write(
+            msgspec.json.encode(
+                _Holder(pid=os.getpid(), command=scrub(words)[:200], since=since, share=share)
+            )
+        )
+
+
+def _holder(path: Path) -> _Holder | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Holder)
+    except msgspec.DecodeError:
+        return None
+
+
+def _busy(device: str, holder: _Holder | None) -> str:
+    what = "The CPU" if device == "CPU" else device
+    if holder is None:
+        return f"{what} is in use by another benchmark"
+    who = f"the cluster of process {holder.pid}" if holder.share else f"process {holder.pid}"
+    return f"{what} is in use by {who} (`{holder.command}`, since {holder.since})"
