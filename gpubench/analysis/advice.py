@@ -1,0 +1,79 @@
+"""The flags worth trying against each bottleneck. None is offered that is already in force."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+DENSE_MODELS = ("mlp", "dnn")  # oneDNN slows these down
+
+
+class Suggestion(Struct, frozen=True):
+    flags: str  # as typed on the command line
+    reason: str
+
+
+def for_input(config: Mapping[str, Any], cores: int | None, busy_cores: float | None) -> Iterator[Suggestion]:
+    """`busy_cores` is how many cores the input kept busy when it ran alone."""
+    pipeline, threads = config.get("pipeline"), config.get("parallel_calls")
+    if config.get("input_delay"):
+        yield Suggestion("--input-delay 0", f"Each batch is held back by {config['input_delay']:g} s.")
+    if pipeline not in (None, "packed"):
+        yield Suggestion("--pipeline packed", "Decodes each image once, where the data fits a pack.")
+    if pipeline in ("tfdata", "python"):
+        yield Suggestion("--pipeline tfrecord", "Reads a few large files in place of many small ones.")
+    spare = cores is not None and (busy_cores is None or busy_cores < 0.8 * cores)
+    if spare and cores and pipeline != "python" and threads is not None and max(threads, 1) < cores:
+        yield Suggestion(f"--parallel-calls {min(cores, 1024)}", "The input may not use every core.")
+    if config.get("prefetch") == 0:
+        yield Suggestion("--prefetch 2", "Makes the next batch while this one trains.")
+    if pipeline in ("tfdata", "tfrecord", "python") and config.get("augment"):
+        yield Suggestion("--no-augment", "Saves any crops and flips, but changes what is learned.")
+
+
+def for_communication(config: Mapping[str, Any], per_replica: int, shared_cpu: bool) -> Iterator[Suggestion]:
+    yield _larger_batch(per_replica, "Gradients are summed once a step, whatever the batch.")
+    if shared_cpu:
+        for name, spelling in (("cpu_replicas", "--cpu-replicas"), ("local_workers", "--local-workers")):
+            if config.get(name, 1) > 1:
+                yield Suggestion(f"{spelling} 1", "Replicas that share one CPU add no hardware.")
+        return
+    # "auto" is NCCL on GPUs. Workers have NCCL and a ring; one process has the other two.
+    others = ("nccl", "ring") if config.get("local_workers", 1) > 1 else ("nccl", "hierarchical")
+    in_force = config.get("all_reduce", "auto").replace("auto", "nccl")
+    for choice in others:
+        if choice != in_force:
+            yield Suggestion(
+                f"--all-reduce {choice}", "The best way to sum depends on how devices are linked."
+            )
+
+
+def for_compute(config: Mapping[str, Any], per_replica: int, device_kind: str) -> Iterator[Suggestion]:
+    if config.get("fused") is False:
+        yield Suggestion("--fused", "Fused kernels do the same arithmetic in fewer passes.")
+    yield from _for_gpu(config) if device_kind == "gpu" else _for_cpu(config)
+    yield _larger_batch(per_replica, "Spreads a step's fixed cost over more examples, if memory allows.")
+
+
+def _for_gpu(config: Mapping[str, Any]) -> Iterator[Suggestion]:
+    if config.get("precision") == "fp32":
+        yield Suggestion("--precision fp16", "Uses tensor cores, on a GPU that has them.")
+        if config.get("tf32") is False:
+            yield Suggestion("--tf32", "Lets fp32 use tensor cores, from Ampere on.")
+    if config.get("xla") is False and not config.get("eager"):
+        yield Suggestion("--xla", "Fuses small operations.")
+
+
+def _for_cpu(config: Mapping[str, Any]) -> Iterator[Suggestion]:
+    if config.get("precision") == "fp16":
+        yield Suggestion("--precision fp32", "Most CPUs only emulate fp16.")
+    if config.get("xla"):
+        yield Suggestion("--no-xla", "XLA's convolutions are often slower on a CPU.")
+    if config.get("onednn") is False and config.get("model") not in DENSE_MODELS:
+        yield Suggestion("--onednn", "Has faster convolutions.")
+    if config.get("cpu_replicas", 1) > 1:
+        yield Suggestion("--cpu-replicas 1", "Replicas that share one CPU add no hardware.")
+
+
+def _larger_batch(per_replica: int, reason: str) -> Suggestion:
+    return Suggestion(f"--batch-size {2 * per_replica}", reason)

@@ -1,0 +1,278 @@
+"""Account for a training step's time, from the same step measured with parts of it taken away."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gpubench.analysis import advice
+from gpubench.analysis.advice import Suggestion
+from gpubench.analysis.rates import t_quantile
+from gpubench.errors import RunError
+from gpubench.result import Batch, Notice
+
+# Waiting or communication is the bottleneck from this share of the step on: removing it would gain 1.25x.
+BOUND_SHARE = 0.20
+# One-sided, since each question has one side: is the share above the line, or is it below?
+CONFIDENCE = 0.95
+# Five rounds all land on the wrong side of the median 1 time in 32, which meets that confidence.
+UNANIMOUS_ROUNDS = 5
+
+Verdict = Literal["input-bound", "compute-bound", "communication-bound", "inconclusive"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """Each list holds seconds per step, one figure for each interleaved round."""
+
+    input_alone: Sequence[float]  # making one global batch
+    compute_alone: Sequence[float]  # every replica on a batch that stays put; includes the all-reduce
+    together: Sequence[float]
+    one_replica: Sequence[float] | None = None  # compute alone, at the same per-replica batch
+    global_batch: int
+    replicas: int = 1
+    device_kind: Literal["cpu", "gpu"] = "cpu"
+    shared_cpu: bool = False  # the replicas run on the same cores
+    input_cpu_seconds: float | None = None  # of the process, per step, with input alone
+    cores: int | None = None
+    flops_per_example: float | None = None  # training: forward and backward
+    forward_multiply_adds: float | None = None
+    ceiling_flops_per_second: float | None = None  # a matrix multiply on one device
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Rate(Struct, frozen=True, kw_only=True):
+    examples_per_second: float
+    step_seconds: float
+    rounds: list[float]  # seconds per step in each
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """Some of a step. The bounds on its share come from rounds within one process; None with one round."""
+
+    seconds: float
+    share: float
+    share_low: float | None
+    share_high: float | None
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """The parts add up to `seconds`."""
+
+    seconds: float
+    compute: Part
+    input_wait: Part
+    communication: Part | None  # None where several replicas ran but one alone was not measured
+
+
+class Flops(Struct, frozen=True, kw_only=True):
+    per_example: float | None
+    forward_multiply_adds: float | None
+    achieved_per_second: float | None  # by the real step, over all devices
+    compute_alone_per_second: float | None
+    ceiling_per_second: float | None  # over all devices
+    share_of_ceiling: float | None
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    format: int = 1
+    verdict: Verdict
+    reason: str
+    max_gain: float | None  # the rate without the bottleneck over the rate now; None if inconclusive
+    suggestions: list[Suggestion]
+    step: Step
+    rates: dict[str, Rate]  # input_alone, compute_alone, together, and one_replica if measured
+    flops: Flops
+    input_busy_cores: float | None
+    device_kind: str
+    replicas: int
+    batch: Batch
+    warnings: list[Notice]
+    config: dict[str, Any]
+
+
+def diagnose(measurements: Measurements) -> Diagnosis:
+    rates = _rates(measurements)
+    step = _step(measurements)
+    verdict, reason = _verdict(step, measurements)
+    cpu_seconds = measurements.input_cpu_seconds
+    busy_cores = None if cpu_seconds is None else cpu_seconds / rates["input_alone"].step_seconds
+    return Diagnosis(
+        verdict=verdict,
+        reason=reason,
+        max_gain=_max_gain(verdict, step, rates["input_alone"].step_seconds),
+        suggestions=list(_suggestions(verdict, measurements, busy_cores)),
+        step=step,
+        rates=rates,
+        flops=_flops(measurements, rates),
+        input_busy_cores=busy_cores,
+        device_kind=measurements.device_kind,
+        replicas=measurements.replicas,
+        batch=Batch(per_replica=_per_replica(measurements), global_=measurements.global_batch),
+        warnings=list(_warnings(verdict, step, measurements, busy_cores)),
+        config=dict(measurements.config),
+    )
+
+
+def _per_replica(measured: Measurements) -> int:
+    return measured.global_batch // measured.replicas
+
+
+def _rates(measured: Measurements) -> dict[str, Rate]:
+    names = ["input_alone", "compute_alone", "together"] + (["one_replica"] if measured.one_replica else [])
+    rates = {}
+    for name in names:
+        rounds = list(getattr(measured, name))
+        if not rounds or len(rounds) != len(measured.together) or not all(0 < s < math.inf for s in rounds):
+            raise RunError(f"Every round needs a positive time, but {name} has {rounds}. Diagnose again.")
+        examples = _per_replica(measured) if name == "one_replica" else measured.global_batch
+        seconds = fmean(rounds)
+        rates[name] = Rate(examples_per_second=examples / seconds, step_seconds=seconds, rounds=rounds)
+    return rates
+
+
+def _without_communication(measured: Measurements) -> Sequence[float]:
+    """What a step would take if the replicas never had to meet.
+
+    N replicas on the same cores do N times the arithmetic with no more hardware. Only time beyond
+    taking turns is surely communication.
+    """
+    if measured.replicas == 1 or not measured.one_replica:
+        return measured.compute_alone
+    turns = measured.replicas if measured.shared_cpu else 1
+    return [seconds * turns for seconds in measured.one_replica]
+
+
+def _step(measured: Measurements) -> Step:
+    together, fed = measured.together, measured.compute_alone
+    pure = _without_communication(measured)
+    # Noise can make a step with less in it seem slower; a part is never negative.
+    whole = fmean(together)
+    fed_seconds = min(fmean(fed), whole)
+    compute_seconds = min(fmean(pure), fed_seconds)
+
+    def part(seconds: float, rounds: Sequence[float]) -> Part:
+        low, high = _share_bounds(rounds, together) or (None, None)
+        share = seconds / whole
+        return Part(
+            seconds=seconds,
+            share=share,
+            share_low=None if low is None else min(max(low, 0.0), share),
+            share_high=None if high is None else max(min(high, 1.0), share),
+        )
+
+    known = measured.replicas == 1 or bool(measured.one_replica)
+    return Step(
+        seconds=whole,
+        compute=part(compute_seconds, [min(pair) for pair in zip(pure, fed, strict=True)]),
+        input_wait=part(whole - fed_seconds, _minus(together, fed)),
+        communication=part(fed_seconds - compute_seconds, _minus(fed, pure)) if known else None,
+    )
+
+
+def _minus(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    return [a - b for a, b in zip(first, second, strict=True)]
+
+
+def _share_bounds(part: Sequence[float], whole: Sequence[float]) -> tuple[float, float] | None:
+    """Shares are taken round by round, so a drift that slows a whole round cancels out."""
+    shares = [a / b for a, b in zip(part, whole, strict=True)]
+    if len(shares) < 2:
+        return None
+    margin = t_quantile(CONFIDENCE, len(shares) - 1) * stdev(shares) / math.sqrt(len(shares))
+    low, high = fmean(shares) - margin, fmean(shares) + margin
+    if len(shares) >= UNANIMOUS_ROUNDS:
+        return max(low, min(shares)), min(high, max(shares))
+    return low, high
+
+
+def _verdict(step: Step, measured: Measurements) -> tuple[Verdict, str]:
+    if len(measured.together) < 2:
+        return "inconclusive", "One round cannot tell a difference from noise."
+    if fmean(measured.compute_alone) * (1 - BOUND_SHARE) > step.seconds:
+        return "inconclusive", "Compute alone took longer than compute with input, so something disturbed it."
+    suspects: list[tuple[Verdict, str, Part]] = [("input-bound", "Waiting for input", step.input_wait)]
+    if step.communication:
+        suspects.append(("communication-bound", "Communication", step.communication))
+    suspects.sort(key=lambda suspect: -suspect[2].share)
+    for verdict, name, part in suspects:
+        if (part.share_low or 0) >= BOUND_SHARE:
+            return verdict, f"{name} takes {part.share:.0%} of a step."
+    for _, name, part in suspects:
+        if (part.share_high or 0) >= BOUND_SHARE:
+            return "inconclusive", (
+                f"{name} takes between {part.share_low:.0%} and {part.share_high:.0%} of a step, "
+                f"and the line is at {BOUND_SHARE:.0%}."
+            )
+    return "compute-bound", f"Compute takes {step.compute.share:.0%} of a step."
+
+
+def _max_gain(verdict: Verdict, step: Step, input_seconds: float) -> float | None:
+    if verdict == "inconclusive":
+        return None
+    if verdict == "input-bound":
+        return step.seconds / (step.seconds - step.input_wait.seconds)
+    part = step.communication if verdict == "communication-bound" and step.communication else step.compute
+    # However fast the devices get, a step cannot outrun its input.
+    return max(step.seconds / max(step.seconds - part.seconds, input_seconds), 1.0)
+
+
+def _suggestions(verdict: Verdict, measured: Measurements, busy_cores: float | None) -> Iterator[Suggestion]:
+    if verdict == "input-bound":
+        yield from advice.for_input(measured.config, measured.cores, busy_cores)
+    elif verdict == "communication-bound":
+        yield from advice.for_communication(measured.config, _per_replica(measured), measured.shared_cpu)
+    elif verdict == "compute-bound":
+        yield from advice.for_compute(measured.config, _per_replica(measured), measured.device_kind)
+    elif seconds := measured.config.get("seconds"):
+        yield Suggestion(f"--seconds {3 * seconds:g}", "Longer measurements are steadier.")
+
+
+def _flops(measured: Measurements, rates: Mapping[str, Rate]) -> Flops:
+    per_example, one_device = measured.flops_per_example, measured.ceiling_flops_per_second
+    achieved = per_example * rates["together"].examples_per_second if per_example else None
+    alone = per_example * rates["compute_alone"].examples_per_second if per_example else None
+    ceiling = one_device * (1 if measured.shared_cpu else measured.replicas) if one_device else None
+    return Flops(
+        per_example=per_example,
+        forward_multiply_adds=measured.forward_multiply_adds,
+        achieved_per_second=achieved,
+        compute_alone_per_second=alone,
+        ceiling_per_second=ceiling,
+        share_of_ceiling=achieved / ceiling if achieved and ceiling else None,
+    )
+
+
+def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float | None) -> Iterator[Notice]:
+    if measured.shared_cpu and measured.replicas > 1:
+        yield Notice(
+            "shared-cpu",
+            f"The {measured.replicas} replicas share one CPU. Taking turns on its cores counts as compute, "
+            "and only time beyond that as communication, which may therefore be understated.",
+        )
+    if step.communication is None:
+        yield Notice(
+            "no-one-replica", "One replica was not measured alone, so compute includes communication."
+        )
+    if verdict != "input-bound":
+        return
+    if fmean(measured.input_alone) < step.input_wait.seconds / 2:
+        yield Notice(
+            "input-hand-over",
+            "Making a batch takes under half of the wait. The rest goes on handing it to the devices, "
+            "or on sharing cores with the training step.",
+        )
+    elif busy is not None and busy < 0.5 and not measured.config.get("input_delay"):
+        yield Notice(
+            "input-idle",
+            f"Alone, the input kept only {busy:.2f} cores busy, so it probably waits for storage. "
+            "Put the data and the cache on a local disk.",
+        )
+    elif busy is not None and measured.cores and busy >= 0.8 * measured.cores:
+        yield Notice(
+            "input-cpu-limited",
+            f"Alone, the input kept {busy:.1f} of {measured.cores} cores busy: more threads cannot help.",
+        )

@@ -1,0 +1,114 @@
+"""Show a diagnosis: the verdict, where a step's time goes, and what to try."""
+
+from rich.console import Console
+
+from gpubench.analysis.bottleneck import Diagnosis, Part
+from gpubench.report.style import (
+    MISSING,
+    Section,
+    counted,
+    duration,
+    measure,
+    number,
+    percent,
+    print_section,
+    span,
+)
+
+_MEASUREMENTS = {
+    "input_alone": "Input alone",
+    "one_replica": "One replica alone",
+    "compute_alone": "Compute alone",
+    "together": "Together",
+}
+_CURES = {
+    "input-bound": "with input that costs nothing",
+    "communication-bound": "with communication that costs nothing",
+    "compute-bound": "before the rest of the step sets the pace",
+}
+
+
+def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
+    """The warnings are shown too, under the verdict."""
+    for section in (_measurements(diagnosis), _step(diagnosis), _flops(diagnosis), _verdict(diagnosis)):
+        print_section(console, section)
+    if diagnosis.suggestions:
+        print_section(console, Section("Try", [(each.flags, each.reason) for each in diagnosis.suggestions]))
+
+
+def _measurements(diagnosis: Diagnosis) -> Section:
+    rows = [
+        (
+            label,
+            number(rate.examples_per_second),
+            duration(rate.step_seconds),
+            span(duration(min(rate.rounds)), duration(max(rate.rounds))),
+        )
+        for name, label in _MEASUREMENTS.items()
+        if (rate := diagnosis.rates.get(name))
+    ]
+    batch, rounds = diagnosis.batch, len(diagnosis.rates["together"].rounds)
+    notes = [
+        f"{counted(diagnosis.replicas, diagnosis.device_kind.upper() + ' replica')}; batch "
+        f"{batch.per_replica:,} per replica, {batch.global_:,} global; {counted(rounds, 'round')}."
+    ]
+    if diagnosis.input_busy_cores is not None:
+        notes.append(f"Alone, the input keeps {diagnosis.input_busy_cores:.1f} cores busy.")
+    return Section("Measurements", rows, ("", "Examples/s", "Step", "Range of rounds"), notes=notes)
+
+
+def _step(diagnosis: Diagnosis) -> Section:
+    step = diagnosis.step
+    rows = [_part("Compute", step.compute), _part("Waiting for input", step.input_wait)]
+    if diagnosis.replicas > 1:
+        rows.append(_part("Communication", step.communication))
+    return Section(
+        f"One step: {duration(step.seconds)}",
+        rows,
+        ("", "Time", "Share", "90% interval"),
+        notes=["Intervals are across rounds within one process."],
+    )
+
+
+def _part(label: str, part: Part | None) -> tuple[str, ...]:
+    if part is None:
+        return (label, MISSING, MISSING, MISSING)
+    share, low, high = (percent(each, digits=0) for each in (part.share, part.share_low, part.share_high))
+    return (label, duration(part.seconds), share, span(low, high))
+
+
+def _flops(diagnosis: Diagnosis) -> Section:
+    flops = diagnosis.flops
+    achieved = _scaled(flops.achieved_per_second, "FLOP/s")
+    if flops.share_of_ceiling is not None:
+        achieved += f", {percent(flops.share_of_ceiling)} of the ceiling"
+    rows = [
+        ("Forward, per example", _scaled(flops.forward_multiply_adds, " multiply-adds")),
+        ("Training, per example", _scaled(flops.per_example, "FLOP")),
+        ("Achieved", achieved),
+        ("With compute alone", _scaled(flops.compute_alone_per_second, "FLOP/s")),
+        ("Matrix-multiply ceiling", _scaled(flops.ceiling_per_second, "FLOP/s")),
+    ]
+    above = (flops.share_of_ceiling or 0) > 1
+    note = (
+        "Above the ceiling: kernels such as Winograd's skip some counted work, or the ceiling was disturbed."
+    )
+    return Section("Arithmetic", rows, notes=[note] if above else [])
+
+
+def _scaled(value: float | None, unit: str) -> str:
+    if value is None:
+        return MISSING
+    power = sum(value >= 1000**power for power in range(1, 6))
+    return measure(value / 1000**power, (("", *"kMGTP")[power] + unit).strip())
+
+
+def _verdict(diagnosis: Diagnosis) -> Section:
+    rows = [("Why", diagnosis.reason)]
+    if diagnosis.max_gain is not None:
+        rate = number(diagnosis.max_gain * diagnosis.rates["together"].examples_per_second)
+        rows.append(
+            ("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), {_CURES[diagnosis.verdict]}.")
+        )
+    notes = [warning.message for warning in diagnosis.warnings]
+    return Section(f"Verdict: {diagnosis.verdict}", rows, notes=notes)
