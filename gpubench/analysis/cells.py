@@ -1,0 +1,131 @@
+"""A sweep's runs, gathered into one row for each cell."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpubench.analysis.rates import Estimate, estimate, mean, rate_of, ratio
+from gpubench.result import Batch, Devices, Failure, Result
+
+# Keys of a cell that are not settings.
+NAME = "name"  # of the suite's table that the cell came from
+CARD = "card"  # with --each-gpu: the UUID
+
+_SPEAK_FOR_THEMSELVES = (NAME, "mode", "config", "model", "dataset", "precision", "pipeline", "optimizer")
+_COUNTS = {"gpus": "GPU", "cpu_replicas": "replica", "local_workers": "worker"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One cell. Figures cover its runs that ended well: rates by geometric mean, memory by peak."""
+
+    cell: dict[str, Any]
+    label: str
+    runs: list[Result]  # those that ended well
+    failures: list[Failure]
+    status: Literal["ok", "failed", "unfinished"]  # failed if any repeat did
+    devices: Devices | None
+    batch: Batch | None
+    rates: list[float]
+    rate: Estimate | None
+    ratio: Estimate | None  # to the baseline: the first row of its name that has a rate
+    is_baseline: bool
+    peak_rss_bytes: int | None
+    peak_gpu_bytes: int | None  # by TensorFlow's allocator
+    metric: Literal["accuracy", "mean_auc"] | None
+    qualities: list[float]
+    startup_seconds: float | None  # with compiling and warm-up
+    train_seconds: float | None
+    wall_seconds: float | None
+
+    @property
+    def quality(self) -> float | None:
+        return mean(self.qualities) if self.qualities else None
+
+    @property
+    def replicas(self) -> int:
+        return self.devices.replicas if self.devices else 1
+
+
+def cell_key(cell: Mapping[str, Any] | None, without: Collection[str] = ()) -> str:
+    """Equal for cells that agree on every axis but those in `without`."""
+    return json.dumps(
+        {axis: value for axis, value in (cell or {}).items() if axis not in without}, sort_keys=True
+    )
+
+
+def label_of(cell: Mapping[str, Any], without: Collection[str] = ()) -> str:
+    """Such as "train, 2 GPUs, batch 64, xla off"."""
+    return ", ".join(_word(axis, value) for axis, value in cell.items() if axis not in without)
+
+
+def _word(axis: str, value: Any) -> str:
+    if axis in _SPEAK_FOR_THEMSELVES:
+        return str(value)
+    if axis == CARD:
+        return str(value)[:12]  # "GPU-" and the first group of the UUID
+    if axis == "gpus" and not str(value).isdigit():
+        return "CPU" if value == "cpu" else f"{value} GPUs"
+    if axis in _COUNTS:
+        return f"{value} {_COUNTS[axis]}{'' if str(value) == '1' else 's'}"
+    shown = ("on" if value else "off") if isinstance(value, bool) else value
+    return f"{axis.replace('batch_size', 'batch').replace('_', '-')} {shown}"
+
+
+def rows_of(results: Iterable[Result]) -> list[Row]:
+    """In the order that the cells first ran, which is the plan's."""
+    cells: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: result.started_at):
+        cells.setdefault(cell_key(result.cell), []).append(result)
+    rows: list[Row] = []
+    baselines: dict[str | None, Row] = {}
+    for runs in cells.values():
+        name = (runs[0].cell or {}).get(NAME)
+        rows.append(_row(runs, baselines.get(name)))
+        if rows[-1].is_baseline:
+            baselines[name] = rows[-1]
+    return rows
+
+
+def _row(results: Sequence[Result], baseline: Row | None) -> Row:
+    runs = [result for result in results if result.status == "ok"]
+    failures = [r.error or Failure("error", "No reason was stored.") for r in results if r.status == "failed"]
+    rates = [rate for run in runs if (rate := rate_of(run))]
+    shown = (runs or results)[-1]
+    metric: Literal["accuracy", "mean_auc"] = "mean_auc" if shown.data.multi_label else "accuracy"
+    qualities = _known(runs, lambda run: getattr(run.quality, metric, None))
+    return Row(
+        cell=shown.cell or {},
+        label=label_of(shown.cell or {}) or f"{shown.config.get('model', shown.mode)} on {shown.data.name}",
+        runs=runs,
+        failures=failures,
+        status="failed" if failures else "ok" if runs else "unfinished",
+        devices=shown.devices,
+        batch=shown.batch,
+        rates=rates,
+        rate=estimate(rates) if rates else None,
+        ratio=ratio(baseline.rates, rates) if baseline and rates else None,
+        is_baseline=baseline is None and bool(rates),
+        peak_rss_bytes=max(_known(runs, lambda run: run.resources.peak_rss_bytes), default=None),
+        peak_gpu_bytes=max(_known(runs, lambda run: run.resources.tensorflow_peak_bytes), default=None),
+        metric=metric if qualities else None,
+        qualities=qualities,
+        startup_seconds=_mean(runs, _startup_seconds),
+        train_seconds=_mean(runs, lambda run: run.time.train_seconds),
+        wall_seconds=_mean(runs, lambda run: run.time.wall_seconds),
+    )
+
+
+def _startup_seconds(run: Result) -> float | None:
+    time = run.time
+    return None if time.startup_seconds is None else time.startup_seconds + (time.warmup_seconds or 0)
+
+
+def _known(runs: Sequence[Result], figure: Callable[[Result], Any]) -> list[Any]:
+    return [value for run in runs if (value := figure(run)) is not None]
+
+
+def _mean(runs: Sequence[Result], figure: Callable[[Result], float | None]) -> float | None:
+    values = _known(runs, figure)
+    return mean(values) if values else None
