@@ -157,7 +157,8 @@ def _finish(spreads: list[_Spread | None], mean_interval: Interval) -> tuple[lis
     aucs = np.array([[spread.auc] for spread in known])
     before = np.array([spread.interval for spread in known]) - aucs
     after = np.array([(one.low, one.high) for one in estimates if one.value is not None]) - aucs
-    added = np.maximum(after**2 - before**2, 0).sum(axis=0) / len(known) ** 2
+    # Skews even out in a mean, so each class's larger addition counts on both sides.
+    added = np.maximum(after**2 - before**2, 0).max(axis=1).sum() / len(known) ** 2
     mean = float(aucs.mean())
     down, up = np.sqrt((np.array(mean_interval) - mean) ** 2 + added).tolist()
     return estimates, Estimate(mean, max(0.0, mean - down), min(1.0, mean + up))

@@ -29,7 +29,7 @@ def score(
     """Score [n, classes] outputs against labels: int [n], or 0/1 [n, classes] for multi-label data.
 
     With `logits=False` the outputs are ranked as they are, and have a loss only if all lie within 0 to 1.
-    `groups` [n] names examples that are not independent, such as one patient's: intervals resample them whole.
+    `groups` [n] names examples that are not independent, such as a patient's: intervals resample them whole.
     """
     _check(scores, labels, classes)
     single = labels.ndim == 1

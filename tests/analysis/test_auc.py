@@ -12,7 +12,7 @@ TRIALS = 200  # a true 95% then shows as 91% to 99%, nearly always
 
 
 def study(random, *, patients, images=1, share=0.3, shift=1.0, classes=3):
-    """Unit-normal scores, shifted for positives. Most of the noise is the patient's, common to all classes."""
+    """Unit-normal scores, shifted for positives. Most noise is the patient's, common to all classes."""
     positive = np.array([random.permutation(patients) < share * patients for _ in range(classes)])
     positive = positive.repeat(images, axis=1)
     own = random.normal(size=patients).repeat(images)

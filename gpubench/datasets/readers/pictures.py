@@ -55,5 +55,5 @@ def _too_large(name: str, size: str) -> DataError:
 
 def _damaged(name: str, cause: str) -> DataError:
     return DataError(
-        f"The image {name} is damaged or unreadable: {cause}. Replace it, or leave it out with --skip-damaged."
+        f"The image {name} is damaged or unreadable: {cause}. Replace it, or use --skip-damaged."
     )

@@ -1,0 +1,155 @@
+"""Join ChestX-ray14's images to their labels, through two caches.
+
+The pack depends on the image files alone. The small split indexes depend on it, the table and the scheme,
+so that another table or scheme never decodes 45 GB again.
+"""
+
+import hashlib
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from gpubench.data import Dataset
+from gpubench.datasets.base import DataRequest
+from gpubench.datasets.readers import xray_store
+from gpubench.datasets.readers.locate import missing
+from gpubench.datasets.readers.xray_images import Sources, find_images
+from gpubench.datasets.readers.xray_labels import (
+    FINDINGS,
+    FULL_IMAGES,
+    NAME,
+    Labels,
+    find_table,
+    image_key,
+    read_labels,
+)
+from gpubench.datasets.readers.xray_splits import list_files, split
+from gpubench.datasets.readers.xray_store import JOURNAL_FILE, PIXELS_FILE, Entry, read_journal
+from gpubench.errors import DataError, GpubenchError, UsageError
+from gpubench.storage.guards import sole_writer
+from gpubench.storage.packs import cached_dataset, stamp, write_split
+
+_INDEX_FORMAT = 1
+
+
+def open_xrays(request: DataRequest) -> Dataset:
+    if request.holdout is not None:
+        raise UsageError(
+            "chestxray has its own validation patients, so --holdout does not apply. Leave it out."
+        )
+    table = find_table(request)
+    lists = list_files(table.parent, request.split_scheme)
+    labels = cache(lambda: read_labels(table))  # a cache hit never reads it
+    sources = find_images(table.parent, labels)
+    if not (sources.files or sources.archives):
+        raise missing(request, NAME, f"the images that {table.name} lists, or images_*.tar.gz")
+    family = f"{NAME}-{stamp([], str(table.parent.resolve()))[:8]}"
+    pack = _pack(request, f"{family}-images", sources, labels)
+    # The journal's own time is in the stamp, as a pack that is made again has its rows in another order.
+    version = stamp([table, *lists, pack / JOURNAL_FILE], _INDEX_FORMAT)
+    name = f"{family}-{request.split_scheme}-{'skipping' if request.skip_damaged else 'whole'}"
+    return _latest(request, name, version, lambda folder: _index(folder, pack, labels(), lists, request))
+
+
+def _latest(request: DataRequest, name: str, version: str, build: Callable[[Path], Dataset]) -> Dataset:
+    """The cached data set, after deleting those that were made from earlier states of the same files."""
+    for old in (request.cache_dir / "packs").glob(f"{name}-*"):
+        if old.name != f"{name}-{version}":
+            with suppress(GpubenchError), sole_writer(old, request.progress):  # the cache may be read-only
+                shutil.rmtree(old, ignore_errors=True)
+    return cached_dataset(request.cache_dir, name, version, build, request.progress)
+
+
+def _pack(request: DataRequest, name: str, sources: Sources, labels: Callable[[], Labels]) -> Path:
+    def build(folder: Path) -> Dataset:
+        from gpubench.datasets.readers.xray_packing import pack_images  # Pillow, which a hit does not need
+
+        listed = set(labels().keys)  # read first, so that a bad table is refused before the long work
+        pack_images(folder, sources, lambda key: key in listed and not request.skip_damaged, request.progress)
+        return Dataset(name=NAME, fingerprint="", classes=[], splits={}, pack=str(folder / PIXELS_FILE))
+
+    version = stamp([*map(Path, sources.files), *sources.archives], xray_store.FORMAT)
+    return Path(_latest(request, name, version, build).pack or "").parent
+
+
+def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request: DataRequest) -> Dataset:
+    images, damaged, unlisted = _match(read_journal(pack), listed, request.skip_damaged)
+    parts, notes = split(listed.take(np.flatnonzero([key in images for key in listed.keys])), lists)
+    has_files = not any(entry.member for entry in images.values())
+    digest, splits = hashlib.sha256(), {}
+    for name, part in parts.items():
+        entries = [images[key] for key in part.keys]
+        digest.update(name.encode() + part.digest() + "".join(entry.digest for entry in entries).encode())
+        splits[name] = write_split(
+            folder,
+            name,
+            labels=part.findings,
+            names=part.names,
+            groups=part.patients,
+            rows=np.array([entry.row for entry in entries]),
+            files=[entry.source for entry in entries] if has_files else None,
+        )
+    used = sum(len(part.keys) for part in parts.values())
+    subset = used < max(FULL_IMAGES, len(listed.keys))
+    if subset:
+        notes["subset"] = (
+            f"A subset of ChestX-ray14: {used:,} of the {len(listed.keys):,} listed images are used (the full "
+            f"set has {FULL_IMAGES:,}). Its scores do not compare with published ones."
+        )
+    return Dataset(
+        name=NAME,
+        fingerprint=digest.hexdigest()[:16],
+        classes=list(FINDINGS),
+        multi_label=True,
+        subset=subset,
+        splits=splits,
+        pack=str(pack / PIXELS_FILE),
+        has_files=has_files,
+        skipped_damaged=len(damaged),
+        notes=notes | _left_out(damaged, unlisted),
+    )
+
+
+def _match(
+    entries: list[Entry], listed: Labels, skip_damaged: bool
+) -> tuple[dict[str, Entry], list[str], int]:
+    """Each listed image's entry by key, where the damaged ones are, and how many images have no label."""
+    copies = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: entry.origin):
+        if entry.images is None:
+            copies[image_key(entry.member or entry.source)].append(entry)
+    images, damaged = {}, []
+    for key in filter(copies.__contains__, listed.keys):
+        good = [entry for entry in copies[key] if not entry.problem]
+        if not skip_damaged and (bad := next((entry for entry in copies[key] if entry.problem), None)):
+            raise DataError(bad.problem)
+        if other := next((entry for entry in good if entry.digest != good[0].digest), None):
+            raise DataError(
+                f"{good[0].origin} and {other.origin} are different pictures under one name. "
+                "Move one of them, or its folder, out of the data folder."
+            )
+        if good:
+            images[key] = good[0]
+        else:
+            damaged.append(copies[key][0].origin)
+    if not images:
+        found = f"{len(damaged):,} are damaged" if damaged else f"the {len(copies):,} found have other names"
+        raise DataError(
+            f"None of the images that the label table lists, such as {listed.names[0]}, can be used: {found}. "
+            "Check that the table and the images belong together."
+        )
+    return images, damaged, len(copies) - len(images) - len(damaged)
+
+
+def _left_out(damaged: list[str], unlisted: int) -> dict[str, str]:
+    notes = {}
+    if damaged:
+        notes["skipped-damaged"] = f"Damaged images left out: {len(damaged):,}. The first is {damaged[0]}."
+    if unlisted:
+        notes["unlabelled-images"] = f"Images left out because the label table lacks them: {unlisted:,}."
+    return notes

@@ -1,0 +1,101 @@
+"""Score any framework's ChestX-ray14 predictions against the label table: no images, no TensorFlow."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gpubench.analysis.quality import chance_notice, roc_curves, score
+from gpubench.datasets.base import DataRequest
+from gpubench.datasets.readers import xray_splits
+from gpubench.datasets.readers.predictions import Predictions, read_predictions
+from gpubench.datasets.readers.xray_labels import (
+    FINDINGS,
+    FULL_IMAGES,
+    NAME,
+    Labels,
+    find_table,
+    image_key,
+    read_labels,
+)
+from gpubench.errors import DataError
+from gpubench.result import DataInfo, Examples, Notice, Quality, RocCurves
+
+WHOLE_FILE = "file"  # Quality.split when no part was asked for
+
+
+@dataclass(frozen=True)
+class Scoring:
+    data: DataInfo
+    quality: Quality
+    roc: RocCurves
+    warnings: list[Notice]
+
+
+def score_predictions(file: Path, request: DataRequest, *, split: str | None) -> Scoring:
+    """Score all of the file's rows, or those in one part of the whole table's split."""
+    table = find_table(request)
+    listed = read_labels(table)
+    predictions = read_predictions(file, listed.names, FINDINGS, key=image_key)
+    sizes: dict[str, int] = {}
+    warnings: list[Notice] = []
+    if split is not None:
+        parts, _ = xray_splits.split(listed, xray_splits.list_files(table.parent, request.split_scheme))
+        sizes = {name: len(part.keys) for name, part in parts.items()}
+        wanted = set(parts[split].keys) if split in parts else set()
+        predictions, warnings = _within(predictions, listed, wanted, f"the {split} part", file)
+    labels, scores, logits = listed.take(predictions.places), predictions.scores, predictions.logits
+    quality = score(
+        scores,
+        labels.findings,
+        FINDINGS,
+        split=split or WHOLE_FILE,
+        split_examples=sizes.get(split or "", len(scores)),
+        groups=labels.patients,
+        logits=logits,
+    )
+    data = DataInfo(
+        name=NAME,
+        fingerprint=labels.digest().hex()[:16],
+        examples=Examples(**sizes),
+        subset=len(listed.keys) < FULL_IMAGES,
+        multi_label=True,
+        classes=list(FINDINGS),
+    )
+    roc = roc_curves(scores, labels.findings, FINDINGS, logits=logits)
+    return Scoring(data, quality, roc, warnings + _doubts(quality, scores))
+
+
+def _within(
+    predictions: Predictions, listed: Labels, wanted: set[str], part: str, file: Path
+) -> tuple[Predictions, list[Notice]]:
+    inside = np.array([listed.keys[place] in wanted for place in predictions.places])
+    count, warnings = int(inside.sum()), []
+    if not count:
+        raise DataError(
+            f"None of the {len(inside):,} rows of {file} is in {part}. "
+            "Leave out --split to score every row, or choose another --split-scheme."
+        )
+    if count < len(inside):
+        message = (
+            f"{len(inside) - count:,} of the file's {len(inside):,} rows are outside {part} and were not"
+        )
+        warnings.append(Notice("outside-split", f"{message} scored. Leave out --split to score every row."))
+    if count < len(wanted):
+        warnings.append(
+            Notice("partial-score", f"The file has {count:,} of the {len(wanted):,} images of {part}.")
+        )
+    return Predictions(predictions.places[inside], predictions.scores[inside], predictions.logits), warnings
+
+
+def _doubts(quality: Quality, scores: np.ndarray) -> list[Notice]:
+    doubts = [chance_notice(quality)]
+    if quality.loss is None:
+        message = "Some scores lie outside 0 to 1, so there are AUCs but no loss."
+        doubts.append(Notice("no-loss", f"{message} If they are logits, title the columns like logit_Mass."))
+    if np.isin(scores, (0, 1)).all():
+        message = (
+            "Every score is 0 or 1: these are decisions or labels, and an AUC needs the scores behind them."
+        )
+        doubts.append(Notice("hard-predictions", message))
+    return [doubt for doubt in doubts if doubt]
