@@ -42,7 +42,7 @@ def _open(request: DataRequest) -> Dataset:
 
 SPEC = DatasetSpec(
     title="Handwritten digits, 8x8",
-    credit='Alpaydin and Kaynak, "Optical Recognition of Handwritten Digits" (UCI), as shipped in scikit-learn.',
+    credit='E. Alpaydin, "Optical Recognition of Handwritten Digits" (UCI), as shipped in scikit-learn.',
     image_size=8,
     channels=1,
     classes=10,

@@ -51,7 +51,10 @@ class _Lines:
 
     def show(self, task: str, done: int, total: int | None, unit: str) -> None:
         now = self._clock()
-        if task not in self._said_at or now - self._said_at[task] >= LINE_EVERY_SECONDS:
+        if task not in self._said_at:
+            self._said_at[task] = now
+            say(task if total is None else f"{task} ({_amount(total, None, unit)})")
+        elif now - self._said_at[task] >= LINE_EVERY_SECONDS:
             self._said_at[task] = now
             say(f"{task}: {_amount(done, total, unit)}")
 

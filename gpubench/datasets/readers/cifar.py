@@ -124,7 +124,8 @@ def read_batch(source: str, contents: bytes) -> tuple[np.ndarray, np.ndarray]:
         pixels, labels = load_arrays(contents, source, ("data", "labels"))
         if pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):
             raise DataError(
-                f"{source} holds {pixels.dtype} of shape {pixels.shape}; expected uint8 rows of {_IMAGE_BYTES}."
+                f"{source} holds {pixels.dtype} of shape {pixels.shape}; "
+                f"expected uint8 rows of {_IMAGE_BYTES}. Get a fresh copy."
             )
     small.check_count(len(pixels), _FULL_TRAIN, source)
     small.check_labels(labels, len(pixels), len(CLASSES), source)
