@@ -21,7 +21,7 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
 class BrokenShard(DataError):
     """Damage that TensorFlow cannot read past."""
 
-    def __init__(self, path: Path | str, cause: str, lost_records: int = 1) -> None:
+    def __init__(self, path: Path | str, cause: str, lost_records: int) -> None:
         super().__init__(f"The shard {path} is damaged: {cause}. Replace it, or go on with --skip-damaged.")
         self.lost_records = lost_records  # from the damage on; at least this many
 
@@ -46,7 +46,7 @@ def read_records(path: Path | str) -> Iterator[bytes]:
                 raise BrokenShard(path, frame, 1 + sum(1 for _ in frames))
             yield frame
     except OSError as error:
-        raise BrokenShard(path, f"it cannot be read ({error.strerror})") from error
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _frames(path: Path) -> Iterator[bytes | str]:
