@@ -1,0 +1,130 @@
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from gpubench.cli.main import main
+from gpubench.data import Dataset
+from gpubench.datasets import cifar10, mnist
+from gpubench.datasets.readers.samples import samples
+from gpubench.storage.download import RemoteFile
+from gpubench.storage.packs import write_split
+from tests.small_sets import cifar_binary, idx_files, mnist_arrays, write_files, write_tar
+
+
+def download(*arguments):
+    return CliRunner().invoke(main, ["download", *map(str, arguments)], catch_exceptions=False)
+
+
+def published(path):
+    return RemoteFile(path.name, (path.as_uri(),), (hashlib.sha256(path.read_bytes()).hexdigest(),))
+
+
+@pytest.fixture(autouse=True)
+def site(tmp_path, monkeypatch):
+    """A folder that takes the place of the real addresses."""
+    folder = write_files(tmp_path / "site", idx_files(mnist_arrays()))
+    monkeypatch.setattr(mnist, "FILES", [published(path) for path in folder.iterdir()])
+    archive = write_tar(folder / "cifar-10-binary.tar.gz", cifar_binary())
+    monkeypatch.setattr(cifar10, "BINARY_ARCHIVE", published(archive))
+    monkeypatch.setattr(cifar10, "PYTHON_ARCHIVE", replace(cifar10.PYTHON_ARCHIVE, urls=(), size=None))
+    return folder
+
+
+def test_download_says_what_is_ready_and_whom_to_credit(tmp_path):
+    result = download("--dataset", "mnist", "--cache-dir", tmp_path / "cache")
+    assert result.exit_code == 0
+    for text in ("mnist (subset) is ready", "44 train, 4 valid, 10 test", str(tmp_path / "cache"), "LeCun"):
+        assert text in result.stdout
+    assert "Downloading train-images" in result.stderr
+
+
+def test_json_is_alone_on_stdout_and_quiet_keeps_only_warnings():
+    result = download("--dataset", "mnist", "--json", "--quiet")
+    assert json.loads(result.stdout)["data"]["examples"] == {"train": 44, "valid": 4, "test": 10}
+    assert [line.split(":")[0] for line in result.stderr.splitlines()] == ["Warning"]
+    assert download("--dataset", "mnist", "--quiet").stdout == ""
+
+
+def test_either_cifar_archive_is_enough(site):
+    assert "18 train, 2 valid, 4 test" in download("--dataset", "cifar10", "--mirror", site.as_uri()).stdout
+
+
+def test_a_failed_download_exits_1_and_says_what_to_put_where(tmp_path):
+    result = download("--dataset", "mnist", "--mirror", (tmp_path / "none").as_uri(), "--cache-dir", tmp_path)
+    assert result.exit_code == 1
+    assert f"put these files in {tmp_path / 'mnist'}" in result.stderr
+
+
+def test_an_own_copy_is_prepared_untouched_and_nothing_is_fetched(site, tmp_path):
+    before = {path: path.stat().st_mtime_ns for path in [site, *site.iterdir()]}
+    assert download("--dataset", "mnist", "--data-dir", site, "--cache-dir", tmp_path / "c").exit_code == 0
+    assert {path: path.stat().st_mtime_ns for path in [site, *site.iterdir()]} == before
+    assert [path.name for path in (tmp_path / "c").iterdir()] == ["packs"]
+
+
+def test_a_mirror_outranks_the_environment(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUBENCH_DATA_DIR", str(tmp_path / "elsewhere"))
+    assert download("--dataset", "mnist").exit_code == 2
+    result = download("--dataset", "mnist", "--mirror", site)
+    assert result.exit_code == 0
+    assert "until GPUBENCH_DATA_DIR is unset" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Say what to download"),
+        ("--dataset minst", "Did you mean 'mnist'"),
+        ("--dataset mnist --parts 1", "only chestxray"),
+        ("--dataset chestxray --mirror file:///none --parts 3-1", "--parts must be"),
+        ("--dataset mnist --samples x.jpg", ".png"),
+        ("--dataset mnist --label-base 2", "--label-base"),
+        ("--dataset mnist --data-dir . --mirror file:///none", "one or the other"),
+    ],
+)
+def test_bad_usage_exits_2(arguments, message):
+    result = download(*arguments.split())
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_the_real_files_match_the_published_hashes(real_data, tmp_path, monkeypatch):
+    monkeypatch.undo()
+    result = download("--dataset", "mnist", "--mirror", real_data.as_uri(), "--cache-dir", tmp_path)
+    assert "55,000 train, 5,000 valid, 10,000 test" in result.stdout
+
+
+def test_the_sheet_starts_with_the_first_training_image_of_the_first_class(tmp_path):
+    assert download("--dataset", "mnist", "--samples", tmp_path / "new" / "sheet.png").exit_code == 0
+    expected = Image.fromarray(mnist_arrays()[0][10]).resize((128, 128), Image.Resampling.NEAREST)
+    with Image.open(tmp_path / "new" / "sheet.png") as sheet:
+        assert np.array_equal(sheet.convert("L").crop((8, 31, 136, 159)), expected)
+
+
+def test_samples_of_files_carry_every_label(tmp_path):
+    files = [tmp_path / f"{shade}.png" for shade in range(3)]
+    for shade, file in enumerate(files):
+        Image.new("L", (5, 9), shade).save(file)
+    split = write_split(tmp_path, "train", labels=[[0, 0], [1, 1], [0, 1]], names=list("abc"), files=files)
+    dataset = Dataset(name="x", fingerprint="", classes=["p", "q"], splits={"train": split})
+    shown = {picture.getpixel((0, 0)): names for picture, names in samples(dataset, 255)}
+    assert shown == {0: [], 1: ["p", "q"], 2: ["q"]}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["chestxray chestxray", "imagenette imagenette", "imagenet imagenet-tfrecords --label-base 0"],
+)
+def test_every_kind_of_real_data_gives_a_sheet(real_data, tmp_path, arguments):
+    name, folder, *rest = arguments.split()
+    result = download(
+        "--dataset", name, "--data-dir", real_data / folder, "--samples", tmp_path / "s.png", *rest
+    )
+    assert result.exit_code == 0
+    with Image.open(tmp_path / "s.png") as sheet:
+        assert sheet.height > 4 * 128
