@@ -95,7 +95,7 @@ def test_a_third_part_is_the_test_split_unless_it_has_no_labels(data, tmp_path):
 
 def test_odd_pictures_and_stray_files_are_ordinary(data, tmp_path):
     deep = encoded(Image.fromarray(np.full((4, 4), 0x8000, np.uint16)), "PNG")
-    native = {"grey.JPG": noise(1, mode="L"), "png.JPEG": noise(2, "PNG", "P"), "bare": noise(3)}
+    native = {"grey.JPG": noise(1, mode="L"), "png.JPEG": noise(2, "PNG", "P"), "bare": noise(3) + b"tail"}
     odd = {"cmyk.jpg": noise(4, mode="CMYK"), "deep.png": deep}
     odd |= {f"odd.{kind}": noise(kind, kind) for kind in ("bmp", "gif", "tiff", "webp")}
     strays = {".DS_Store": b"\0", "._0.jpg": b"\0", "Thumbs.db": b"\xd0\xcf", "notes.txt": b"BMW cars"}
@@ -129,6 +129,7 @@ def test_a_name_that_is_not_utf8_is_read_from_a_copy(data, tmp_path):
     [
         ("empty.jpg", b""),
         ("cut.jpg", noise(1)[:-60]),
+        ("padded.jpg", b"\xff\xd8\xff\xe1\0\4\xff\xd9" + noise(1)[2:-60] + bytes(500)),
         ("page.jpg", b"<html>"),
         ("no-end.png", noise(1, "PNG")[:-12]),
         ("checksum.png", noise(1, "PNG")[:-16] + bytes(4) + noise(1, "PNG")[-12:]),

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,7 @@ from gpubench.storage.packs import cached_dataset
 MAX_FILE_BYTES = 500 * 10**6  # a file is held in memory
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+_JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its marker and length
 _PNG_BIT_DEPTH = 24  # its offset in the file
 # Counted as pictures, so that they are named instead of passed over as stray files.
 UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
@@ -119,6 +121,8 @@ def _unusable(name: str, cause: str) -> Checked:
 
 def _decoded(data: bytes, name: str) -> Image.Image:
     picture = open_picture(data, name)
+    if data.startswith(JPEG_MAGIC) and not _jpeg_ends(data):
+        raise DataError(_unusable(name, "is damaged: it is cut short").problem)
     if data.startswith(PNG_MAGIC):
         try:  # Pillow decodes past a wrong checksum or a missing end, and TensorFlow does not
             Image.open(io.BytesIO(data), formats=["PNG"]).verify()
@@ -127,6 +131,15 @@ def _decoded(data: bytes, name: str) -> Image.Image:
                 _unusable(name, "is damaged: it is cut short or fails a checksum").problem
             ) from None
     return picture
+
+
+def _jpeg_ends(data: bytes) -> bool:
+    """Pillow decodes a JPEG that lacks its end marker, even a half-copied one padded with zeros."""
+    at = 2
+    # Step over the header's segments to the pixels, as a thumbnail in one has an end marker of its own.
+    while (segment := _JPEG_SEGMENT.match(data, at)) and segment[1] != b"\xda":
+        at = segment.start(2) + int.from_bytes(segment[2])
+    return data.rfind(b"\xff\xd9", at) >= 0
 
 
 def _is_native(data: bytes) -> bool:

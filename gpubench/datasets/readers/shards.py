@@ -13,7 +13,7 @@ from gpubench.datasets.base import DataRequest
 from gpubench.datasets.readers import image_facts
 from gpubench.datasets.readers.image_facts import Contents, ImageSet, some
 from gpubench.datasets.readers.image_layouts import missing_shards
-from gpubench.datasets.readers.scanning import Checked, cached_folder, check_encoded, on_all_cores
+from gpubench.datasets.readers.scanning import Checked, as_text, cached_folder, check_encoded, on_all_cores
 from gpubench.datasets.readers.tfrecords import BrokenShard, parse_example, read_records
 from gpubench.errors import DataError
 from gpubench.storage.atomic import write_bytes
@@ -36,6 +36,8 @@ class _Scanned(Struct, kw_only=True):
 
 def open_shards(facts: ImageSet, request: DataRequest, parts: dict[str, list[Path]]) -> Dataset:
     paths = [path for part in parts.values() for path in part]
+    if odd := [as_text(path) for path in paths if as_text(path) != str(path)]:
+        raise DataError(f"The path {odd[0]} is not UTF-8, which TensorFlow needs. Rename it.")
     absent = [name for part in parts.values() for name in missing_shards(part)]
     message = f"{len(absent):,} shard(s) are missing from {paths[0].parent}: {some(absent)}."
     if absent and not request.skip_damaged:
