@@ -38,8 +38,9 @@ class Peers:
         self._trouble: Failure | None = None
         self._stop, self._stopped = socket.socketpair()
         self._selector = selectors.DefaultSelector()
-        for source in (self._stopped, *links.values()):
-            self._selector.register(source, selectors.EVENT_READ)
+        self._selector.register(self._stopped, selectors.EVENT_READ)
+        for link in links.values():
+            self._selector.register(link, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._watch, name="peers", daemon=True)
         self._thread.start()
 
