@@ -1,4 +1,4 @@
-"""Rates, and how sure one can be of their means and ratios. Noise multiplies a rate, so these work on logs."""
+"""Rates, and how sure one can be of their means and ratios. Noise multiplies rates, so they are logged."""
 
 import functools
 import math

@@ -157,7 +157,7 @@ def _verdict(findings: Sequence[Finding]) -> Verdict:
 def _point(
     night: Night, watches: dict[str | Scoring, Watch], thresholds: Thresholds, restarted: bool
 ) -> Point:
-    failures = [failure for run in night.runs if (failure := _failure(run))]
+    failures = [failure for run in night.standing if (failure := _failure(run))]
     findings, good = [], night.ok and not failures
     verdict: Verdict = "failed" if failures else "running"
     if good:

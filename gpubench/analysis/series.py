@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ MISSING_GPUS = "unavailable"  # the device name of a run that failed for want of
 
 def time_of(started_at: str) -> datetime:
     time = datetime.fromisoformat(started_at)
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,22 @@ class Night:
         rates = [rate for run in self.runs if (rate := rate_of(run)) is not None]
         return geometric_mean(rates) if rates else None
 
+    @cached_property
+    def standing(self) -> list[Result]:
+        """The runs, less those that a resumed sweep has since done again."""
+        done = [(run.cell, run.config.get("seed")) for run in self.runs if run.status == "ok"]
+        return [
+            run
+            for run in self.runs
+            if run.status == "ok"
+            or run.cell is None
+            or "seed" not in run.config
+            or (run.cell, run.config["seed"]) not in done
+        ]
+
     @property
     def ok(self) -> bool:
-        return all(run.status == "ok" for run in self.runs)
+        return all(run.status == "ok" for run in self.standing)
 
 
 @dataclass(frozen=True)
@@ -153,32 +167,26 @@ def _could_be(partial: SeriesKey, key: SeriesKey) -> bool:
     return vars(partial) == {**vars(key), "fingerprint": partial.fingerprint}
 
 
+def _asked_for(run: Result) -> tuple[Any, ...]:
+    return run.config.get("gpus"), run.config.get("gpu_ids"), run.cell
+
+
 def _home(run: Result, partial: SeriesKey, known: dict[SeriesKey, list[Result]]) -> SeriesKey:
-    """The series that a partly known run belongs to; its own, if no other fits."""
-
-    def fit(key: SeriesKey) -> tuple[bool, bool, str]:
-        before = max(
-            (other.started_at for other in known[key] if other.started_at < run.started_at), default=""
+    """The series that a partly known run belongs to; its own, if no other fits. `known` is oldest first."""
+    fits = {}
+    for key, runs in known.items():
+        if not _could_be(partial, key):
+            continue
+        place = bisect_left(runs, run.started_at, key=lambda other: other.started_at)
+        neighbours = runs[max(place - 1, 0) : place + 1]
+        if any(other.group == run.group and _asked_for(other) != _asked_for(run) for other in neighbours):
+            continue  # another cell of the same sweep
+        fits[key] = (
+            _asked_for(neighbours[0]) == _asked_for(run),
+            key.replicas == partial.replicas > 1,  # without GPUs to count, 1 may only mean "unknown"
+            runs[place - 1].started_at if place else "",  # a series that has ended must not take the blame
         )
-        return key.replicas == partial.replicas, key.xla == partial.xla, before
-
-    def is_other_cell(key: SeriesKey) -> bool:
-        return any(other.group == run.group and other.cell != run.cell for other in known[key])
-
-    fitting = [key for key in known if _could_be(partial, key) and not is_other_cell(key)]
-    if partial.device == MISSING_GPUS:
-        # A series that has ended must not take the failure from the one that ran last night.
-        fitting = _current(fitting, known, run)
-    return max(fitting, key=fit, default=partial)
-
-
-def _current(keys: list[SeriesKey], known: dict[SeriesKey, list[Result]], run: Result) -> list[SeriesKey]:
-    """Those of `keys` that ran in the last group before `run`; all, if none ran before it."""
-    before = [other for key in keys for other in known[key] if other.started_at < run.started_at]
-    if not before:
-        return keys
-    group = max(before, key=lambda other: other.started_at).group
-    return [key for key in keys if any(other.group == group for other in known[key])]
+    return max(fits, key=fits.__getitem__, default=partial)
 
 
 def grouped(results: Iterable[Result], by: Callable[[Result], Any]) -> dict[Any, list[Result]]:
@@ -197,7 +205,7 @@ def all_series(results: Sequence[Result]) -> list[Series]:
     """Every series, by label. Each result is in exactly one."""
     known: dict[tuple[str | None, str], dict[SeriesKey, list[Result]]] = defaultdict(dict)
     partial = []
-    for result in results:
+    for result in sorted(results, key=lambda result: result.started_at):
         key = key_of(result)
         if is_partial(key, result):
             partial.append((result, key))

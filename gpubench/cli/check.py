@@ -1,0 +1,80 @@
+"""`gpubench check`: judge the newest night of each series against its history."""
+
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import click
+
+from gpubench.analysis.gate import Outcome, Rules, accepting, find_series, judge, retiring
+from gpubench.analysis.regression import Thresholds
+from gpubench.cli import history
+from gpubench.cli.flags import json_option, quiet_option
+from gpubench.errors import EXIT_GATE, UsageError
+from gpubench.report import verdicts
+from gpubench.report.console import stdout, warn
+from gpubench.storage import folders
+from gpubench.storage.marks import Mark, add_marks, load_marks
+
+
+@click.command("check")
+@history.runs_dir_option
+@click.option("--tag", metavar="NAME", help="Judge only the series with this tag.")
+@click.option("--max-age", type=history.Age(), help="Fail if a series last ran longer ago, such as 36h.")
+@click.option("--strict", is_flag=True, help="Fail if a series has too little history to judge.")
+@history.threshold_option
+@history.quality_threshold_option
+@history.memory_threshold_option
+@click.option("--accept", metavar="SERIES", multiple=True, help="Start a new baseline with its newest night.")
+@click.option("--retire", metavar="SERIES", multiple=True, help="Stop judging a series that has ended.")
+@json_option
+@quiet_option
+def command(
+    runs_dir: str | None,
+    tag: str | None,
+    max_age: timedelta | None,
+    strict: bool,
+    threshold: float,
+    quality_threshold: float,
+    memory_threshold: float,
+    accept: Sequence[str],
+    retire: Sequence[str],
+    as_json: bool,
+    quiet: bool,
+) -> None:
+    """Judge the newest night of each series against its baseline.
+
+    Exits 3 for a slowdown, a fall in quality, a rise in memory, a failed or overdue night, or a move to fewer
+    GPUs. --accept and --retire record their mark and judge nothing.
+    """
+    folder = folders.runs_dir(runs_dir)
+    rules = Rules(Thresholds(threshold, quality_threshold, memory_threshold), max_age, strict, tag)
+    outcome = judge(history.read_history(folder, tag), load_marks(folder), rules, datetime.now(UTC))
+    if accept or retire:
+        marks = _mark(folder, outcome, accept, retire)
+        if as_json:
+            click.echo(verdicts.marks_json(marks))
+        elif not quiet:
+            verdicts.print_marks(stdout(), marks)
+        return
+    if not (quiet and outcome.passed):
+        for file in outcome.unreadable:
+            warn(f"{file.message} Skipped.")
+    if as_json:
+        click.echo(verdicts.to_json(outcome))
+    elif not (quiet and outcome.passed):
+        verdicts.print_outcome(stdout(), outcome, only_trouble=quiet)
+    sys.exit(0 if outcome.passed else EXIT_GATE)
+
+
+def _mark(folder: Path, outcome: Outcome, accept: Sequence[str], retire: Sequence[str]) -> list[Mark]:
+    accepted = [mark for name in accept for mark in accepting(find_series(name, outcome))]
+    marks = list(
+        dict.fromkeys([*accepted, *(retiring(find_series(name, outcome).series) for name in retire)])
+    )
+    ids = [mark.series for mark in marks]
+    if both := sorted({one for one in ids if ids.count(one) > 1}):
+        raise UsageError(f"{', '.join(both)} cannot be both accepted and retired. Choose one.")
+    add_marks(folder, marks)
+    return marks

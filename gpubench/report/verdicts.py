@@ -1,0 +1,157 @@
+"""Show what `check` found, as tables or JSON."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from rich.console import Console
+
+from gpubench.analysis.baseline import MINIMUM_NIGHTS
+from gpubench.analysis.gate import ENDED, TROUBLE, Judgement, Outcome
+from gpubench.analysis.regression import Finding
+from gpubench.analysis.series import Night, devices_label
+from gpubench.report.comparison import differences_section
+from gpubench.report.style import MISSING, Section, number, percent, print_line, print_section, score, size
+from gpubench.storage.marks import Mark
+
+FORMAT = 1
+_HEADERS = ("series", "verdict", "examples/s", "change", "alarm at", "baseline")
+
+
+def _when(night: Night) -> str:
+    return f"{night.time:%Y-%m-%d %H:%M} UTC"
+
+
+def _worsening(finding: Finding) -> str:
+    if finding.metric == "quality":
+        show, change = score, "fell"
+    else:
+        show = number if finding.metric == "rate" else size
+        share = abs(finding.value / (finding.baseline or finding.value) - 1)
+        change = f"{'fell' if finding.metric == 'rate' else 'rose'} {share:.1%}"
+    name = "The rate" if finding.metric == "rate" else f"The {finding.name}"
+    return (
+        f"{name} {change}, from a baseline of {show(finding.baseline)} to {show(finding.value)}; "
+        f"the alarm is at {show(finding.limit)}."
+    )
+
+
+def _move(one: Judgement) -> Iterator[str]:
+    if one.lost:
+        remaining = " and ".join(devices_label(series.key) for series in one.remaining)
+        yield f"This workload ran on {devices_label(one.lost.key)} and now runs only on {remaining}."
+        yield f"If that is meant: gpubench check --retire {one.lost.id}"
+
+
+def reasons(one: Judgement) -> list[str]:
+    """The verdict in sentences, with the way out."""
+    if one.verdict in ENDED:
+        return []
+    found = list(_move(one))
+    if point := one.point:
+        found += point.failures
+        if worse := [_worsening(finding) for finding in point.findings if finding.state == "worse"]:
+            found += [*worse, f"If that is the new normal: gpubench check --accept {one.series.id}"]
+        if one.stale and not one.lost:
+            found.append(f"It last ran at {_when(point.night)}, longer ago than --max-age.")
+            found.append(f"If it has ended: gpubench check --retire {one.series.id}")
+        if one.verdict == "faster":
+            found.append(f"To guard the gain: gpubench check --accept {one.series.id}")
+        if one.verdict == "inconclusive":
+            found.append(f"Too little history: a baseline needs {MINIMUM_NIGHTS} good nights.")
+        elif one.verdict in ("ok", "faster"):
+            waiting = [finding.name for finding in point.findings if finding.state == "inconclusive"]
+            found += [f"Too little history to judge the {name}." for name in waiting]
+    if one.running:
+        found.append("A group is running now, and will be judged when it ends.")
+    return found
+
+
+def _judgement_json(one: Judgement, outcome: Outcome) -> dict[str, Any]:
+    night = one.point.night if one.point else None
+    return {
+        "id": one.series.id,
+        "label": one.series.label,
+        "tag": one.series.tag,
+        "verdict": one.verdict,
+        "passed": not outcome.fails(one),
+        "reasons": reasons(one),
+        "group": night and night.group,
+        "started_at": night and night.started_at,
+        "runs": [run.id for run in night.runs] if night else [],
+        "nights": len(one.series.nights),
+        "figures": one.point.findings if one.point else [],
+        "last_good_group": one.last_good and one.last_good.group,
+        "changes": one.changes,
+    }
+
+
+def to_json(outcome: Outcome) -> str:
+    unreadable = [
+        {"file": str(file.file), "message": file.message, "may_be_newest": file in outcome.hiding}
+        for file in outcome.unreadable
+    ]
+    return msgspec.json.encode(
+        {
+            "format": FORMAT,
+            "passed": outcome.passed,
+            "thresholds": outcome.rules.thresholds,
+            "series": [_judgement_json(one, outcome) for one in outcome.judgements],
+            "unreadable": unreadable,
+        }
+    ).decode()
+
+
+def _row(one: Judgement) -> tuple[str, ...]:
+    rate = next((item for item in one.point.findings if item.metric == "rate"), None) if one.point else None
+    if rate is None or one.lost is one.series:
+        return (one.series.id, one.verdict, *[MISSING] * 4)
+    if not (rate.baseline and rate.limit):
+        return (one.series.id, one.verdict, number(rate.value), *[MISSING] * 3)
+    change, limit = (percent(value / rate.baseline - 1, signed=True) for value in (rate.value, rate.limit))
+    return one.series.id, one.verdict, number(rate.value), change, limit, f"{rate.baseline_nights} nights"
+
+
+def _print_details(console: Console, one: Judgement) -> None:
+    newest = [f"Newest night: {_when(one.point.night)}, group {one.point.night.group}"] if one.point else []
+    notes = [one.series.label, *newest, *reasons(one)]
+    since = f"since the last good night, {_when(one.last_good)}" if one.last_good else ""
+    if since and not one.changes and one.verdict in TROUBLE and one.verdict != "stale":
+        notes.append(f"No setting, version or hardware changed {since}.")
+    print_section(console, Section(f"{one.series.id}: {one.verdict}", notes=notes))
+    if one.changes:
+        print_section(console, differences_section(f"  Changed {since}", one.changes, "then", "now"))
+
+
+def print_outcome(console: Console, outcome: Outcome, *, only_trouble: bool = False) -> None:
+    """Each series in words, trouble last so that it stays on the screen; then all of them in one table."""
+    active = [one for one in outcome.judgements if one.verdict not in ENDED]
+    shown = sorted((one for one in active if outcome.fails(one) or not only_trouble), key=outcome.fails)
+    for one in shown:
+        _print_details(console, one)
+    if shown:
+        print_section(console, Section("", [_row(one) for one in shown], _HEADERS, text_columns=(0, 1)))
+    for file in outcome.hiding:
+        print_line(console, f"{file.file} is unreadable, and may be the newest night of a series.", "bold")
+        print_line(console, "Run the benchmark again, or mend the file, or move its folder away.")
+    counts = Counter(one.verdict for one in outcome.judgements) + Counter(unreadable=len(outcome.hiding))
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    print_line(console, f"{'Passed' if outcome.passed else 'Failed'}: {tally}.", "bold")
+
+
+def marks_json(marks: Sequence[Mark]) -> str:
+    return msgspec.json.encode({"format": FORMAT, "marks": marks}).decode()
+
+
+def print_marks(console: Console, marks: Sequence[Mark]) -> None:
+    for mark in marks:
+        if mark.action == "accept":
+            title = f"Accepted {mark.series}"
+            note = f"Its baseline restarts at {mark.night}, and needs {MINIMUM_NIGHTS} good nights."
+        else:
+            title, note = (
+                f"Retired {mark.series}",
+                "Its results stay. If it runs again, it starts a new baseline.",
+            )
+        print_section(console, Section(title, notes=[mark.label, note]))

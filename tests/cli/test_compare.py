@@ -1,0 +1,120 @@
+import json
+
+import pytest
+
+from gpubench.conditions import Machine
+from tests.made_up import WORKLOAD
+from tests.nights import FAILED, gpubench, gpus, night, steady, store, trained
+
+MLP = {"workload": {**WORKLOAD, "model": "mlp"}}
+
+
+def repeats(day, rates, **changes):
+    return [night(day, rate, minute=minute, **changes) for minute, rate in enumerate(rates)]
+
+
+@pytest.fixture
+def compare(tmp_path_factory):
+    def run(a, b, *flags):
+        folders = [tmp_path_factory.mktemp("side") for _ in range(2)]
+        store(folders[0], a)
+        store(folders[1], b)
+        return gpubench("compare", *folders, *flags)
+
+    return run
+
+
+def first(outcome):
+    return json.loads(outcome.stdout)["comparisons"][0]
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict", "code"),
+    [
+        ([800, 805, 795], "slower", 3),
+        ([1200, 1205, 1195], "faster", 0),
+        ([980, 985, 975], "same", 0),
+        ([800, 900, 1000], "inconclusive", 0),
+    ],
+)
+def test_verdicts_and_exit_codes(compare, rates, verdict, code):
+    found = compare(repeats(0, [1000, 1005, 995]), repeats(1, rates), "--json")
+    assert (first(found)["verdict"], found.exit_code) == (verdict, code)
+
+
+def test_the_suggested_repeats_do_settle_it(compare):
+    a, b = [950, 1000, 1050], [870, 915, 960]
+    needed = first(compare(repeats(0, a), repeats(1, b), "--json"))["repeats_needed"]
+    assert 3 < needed <= 6
+    assert first(compare(repeats(0, a * 2), repeats(1, b * 2), "--json"))["verdict"] == "slower"
+
+
+def test_one_process_a_side_cannot_tell(compare):
+    found = first(compare([night(0)], [night(1, 500)], "--json"))
+    assert (found["verdict"], found["ratio"]["value"], found["ratio"]["low"]) == ("inconclusive", 0.5, None)
+
+
+def test_tight_repeats_do_not_hide_the_noise_between_days(compare):
+    days = [run for day, rate in enumerate([900, 1000, 1100]) for run in repeats(day, [rate] * 5)]
+    found = first(compare(days, repeats(5, [900, 901, 899]), "--json"))
+    assert (found["unit"], found["verdict"], found["ratio"]["count"]) == ("group", "inconclusive", 4)
+    assert "day-to-day" in compare(repeats(0, [10, 11]), repeats(1, [10, 11])).stdout
+
+
+def test_two_machines_pair_cell_by_cell_and_list_what_differs(compare):
+    def machine(name, rate):
+        cells = [
+            night(0, rate * n, minute=n, devices=gpus(n, name), machine=Machine(driver=name)) for n in (1, 2)
+        ]
+        return [*cells, night(0, rate, devices=gpus(1, name), **MLP)]
+
+    found = json.loads(compare([*machine("old", 100), night(0)], machine("new", 300), "--json").stdout)
+    assert [one["ratio"]["value"] for one in found["comparisons"]] == pytest.approx([3, 3, 3])
+    assert len(found["only_a"]) == 1
+    assert {"kind": "version", "name": "driver", "a": "old", "b": "new"} in found["comparisons"][0][
+        "differences"
+    ]
+
+
+def test_cells_that_differ_only_in_a_setting_are_not_blended(compare):
+    def sweep(day, unfused):
+        return [night(day, cell={"fused": True}), night(day, unfused, minute=1, cell={"fused": False})]
+
+    found = json.loads(compare(sweep(0, 500), sweep(1, 250), "--json").stdout)
+    assert [one["ratio"]["value"] for one in found["comparisons"]] == [1, 0.5]
+
+
+def test_two_single_workloads_always_compare_but_unrelated_sets_do_not(compare):
+    assert compare([night(0)], [night(1, **MLP)]).exit_code == 0
+    assert compare([night(0), night(0, **trained())], [night(1, **MLP)]).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("b", "verdicts"),
+    [
+        (trained(0.8), ["worse"]),
+        (trained(0.9), ["same"]),
+        (trained(examples=5), []),
+        (trained(fingerprint="x"), []),
+    ],
+)
+def test_quality_is_compared_on_the_same_examples_only(compare, b, verdicts):
+    found = first(compare(repeats(0, [10, 10], **trained(0.9)), repeats(1, [10, 10], **b), "--json"))
+    assert [one["verdict"] for one in found["quality"]] == verdicts
+    assert any("Quality is not compared" in note for note in found["notes"]) == (not verdicts)
+
+
+def test_a_side_that_only_failed_exits_1(compare):
+    found = compare(steady(3), [night(4, **FAILED)], "--quiet")
+    assert found.exit_code == 1
+    assert "The worker died." in found.stdout
+
+
+def test_a_side_may_be_a_file_a_run_a_group_or_a_folder(tmp_path):
+    runs = [*steady(4), night(4, 500)]
+    folder = store(tmp_path, runs)[-1]
+    for b in (folder / "result.json", folder, runs[-1].id, runs[-1].group):
+        found = first(gpubench("compare", tmp_path, b, "--runs-dir", tmp_path, "--json"))
+        assert (found["verdict"], len(found["a"]["runs"])) == ("slower", 4)
+    for missing in ("nothing", "", "x" * 300):
+        assert gpubench("compare", tmp_path, missing, "--runs-dir", tmp_path).exit_code == 2

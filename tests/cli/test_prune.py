@@ -1,0 +1,74 @@
+import json
+import shutil
+
+import pytest
+from filelock import FileLock
+
+from gpubench.conditions import Machine
+from tests.nights import FAILED, gpubench, night, steady, store
+
+
+def with_weights(folder, results):
+    runs = store(folder, results)
+    for run in runs:
+        (run / "checkpoints").mkdir()
+        for name in ("weights.npz", "checkpoints/step-1.npz", "worker.log"):
+            (run / name).write_bytes(b"0123456789")
+    return runs
+
+
+def kept(runs):
+    assert all((run / name).exists() for run in runs for name in ("result.json", "worker.log"))
+    assert all((run / "weights.npz").exists() == (run / "checkpoints").exists() for run in runs)
+    return [(run / "weights.npz").exists() for run in runs]
+
+
+@pytest.fixture
+def prune(tmp_path):
+    return lambda *flags: gpubench("prune", "--runs-dir", tmp_path, *flags)
+
+
+def test_the_newest_of_each_series_are_kept(prune, tmp_path):
+    runs = with_weights(tmp_path, [*steady(3), *steady(2, tag="other")])
+    assert "Freed 20.0 B in 1 run" in prune("--keep", "2").stdout
+    assert kept(runs) == [False, True, True, True, True]
+    prune("--keep", "0", "--tag", "other")
+    assert kept(runs) == [False, True, True, False, False]
+
+
+def test_crashes_do_not_push_out_the_last_good_weights(prune, tmp_path):
+    runs = with_weights(tmp_path, [*steady(2), night(2, **FAILED)])
+    prune("--keep", "1")
+    assert kept(runs) == [False, True, True]
+
+
+def test_either_rule_spares_a_run(prune, tmp_path):
+    runs = with_weights(tmp_path, [*steady(2), night(50_000), night(50_001)])
+    prune("--keep", "3", "--older-than", "30d")
+    assert kept(runs) == [False, True, True, True]
+    prune("--older-than", "30d")
+    assert kept(runs) == [False, False, True, True]
+
+
+def test_nothing_goes_in_a_dry_run_or_without_a_rule(prune, tmp_path):
+    runs = with_weights(tmp_path, steady(2))
+    assert json.loads(prune("--keep", "0", "--dry-run", "--json").stdout)["bytes"] == 40
+    assert prune().exit_code == 2
+    assert kept(runs) == [True, True]
+
+
+def test_a_run_that_may_be_running_is_never_touched(prune, tmp_path):
+    elsewhere = night(2, status="running", machine=Machine(host="another-host"))
+    runs = with_weights(tmp_path, [night(0, status="running"), night(1, status="running"), elsewhere])
+    with FileLock(runs[0] / ".lock"):
+        prune("--keep", "0")
+    assert kept(runs) == [True, False, True]
+
+
+def test_links_are_not_followed(prune, tmp_path):
+    old, new = with_weights(tmp_path, steady(2))
+    shutil.rmtree(old / "checkpoints")
+    (old / "checkpoints").symlink_to(new / "checkpoints")
+    prune("--keep", "1")
+    assert kept([old, new]) == [False, True]
+    assert (new / "checkpoints" / "step-1.npz").exists()
