@@ -51,6 +51,7 @@ class Workers:
         self._roots: list[psutil.Process] = []
         self._cpu_seconds: dict[psutil.Process, float] = {}
         self._next_scan = 0.0
+        self._last_call = time.time()
         self._lock = threading.Lock()
 
     def add(self, pid: int) -> None:
@@ -63,7 +64,8 @@ class Workers:
     def cpu_seconds(self) -> float | None:
         """Used since the last call. None with no worker, or if one has ended and taken its count along."""
         with self._lock:
-            used, whole = 0.0, bool(self._roots)
+            self._find_children()
+            used, whole, self._last_call = 0.0, bool(self._roots), time.time()
             for process, before in list(self._cpu_seconds.items()):
                 try:
                     self._cpu_seconds[process] = sum(process.cpu_times()[:2])
@@ -73,17 +75,18 @@ class Workers:
                     if process in self._roots:
                         self._roots.remove(process)
                         whole = False
-            self._find_children()
             return used if whole else None
 
     def _find_children(self) -> None:
-        if time.monotonic() < self._next_scan:
+        if not self._roots or time.monotonic() < self._next_scan:
             return
         began = time.thread_time()
         for root in self._roots:
             with suppress(psutil.Error):
                 for child in root.children(recursive=True):
-                    self._cpu_seconds.setdefault(child, sum(child.cpu_times()[:2]))
+                    # All of a newborn's time belongs to this sample. Birth times are good to a second.
+                    newborn = child.create_time() > self._last_call - 1
+                    self._cpu_seconds.setdefault(child, 0.0 if newborn else sum(child.cpu_times()[:2]))
         self._next_scan = time.monotonic() + (time.thread_time() - began) / _SCAN_SHARE
 
     def memory_bytes(self) -> tuple[int | None, int | None]:

@@ -19,6 +19,7 @@ from gpubench.result import Notice
 
 _STOP_SECONDS = 5.0  # a call into a failing driver may never return
 _SHORTEST_SECONDS = 0.1  # the kernel counts CPU time in ticks of 10 ms
+_CPU_SHARE = 0.015  # of one core; where readings cost more, as with many GPUs, they come less often
 _CPU_METRICS = ("cpu_percent", "host_cpu_percent", "other_cpu_percent")
 
 
@@ -40,7 +41,8 @@ class Sampler:
     def __enter__(self) -> Self:
         for reader in self._readers:
             guarded(reader.reasons, "driver", lambda: self._nvml.enter_context(nvml.session()))
-            guarded(reader.reasons, "driver", reader.open)
+            if not reader.reasons:
+                guarded(reader.reasons, "driver", reader.open)
             if signs := reader.other_use():
                 message = f"{usage.label(reader.gpu)} was already in use before the run: {signs}."
                 self._notices.append(Notice("gpu-in-use", f"{message} Free it, or use --gpu-ids."))
@@ -50,7 +52,10 @@ class Sampler:
     def __exit__(self, *error: object) -> None:
         self._stop.set()
         self._thread.join(_STOP_SECONDS)
-        if not self._thread.is_alive():
+        if self._thread.is_alive():
+            for reader in self._readers:
+                reader.reasons.setdefault("driver", "the driver stopped answering")
+        else:
             self._nvml.close()
 
     def watch(self, pid: int) -> None:
@@ -65,13 +70,15 @@ class Sampler:
     def _run(self) -> None:
         began = time.monotonic()
         self._read()  # only sets the counters that rates start from
-        stopped = False
+        stopped, cost = False, 0.0
         while not stopped:
-            stopped = self._stop.wait(self._interval)
+            stopped = self._stop.wait(max(self._interval, cost / _CPU_SHARE))
+            spent = time.thread_time()
             if stopped and time.monotonic() - self._last[0] < min(self._interval, _SHORTEST_SECONDS):
                 self.note_peaks()
             else:
                 self._save(self._series.add(self._read()))
+            cost = time.thread_time() - spent
         self._save(self._series.unfinished())
         if (seconds := time.monotonic() - began) >= self._interval:
             self._cpu_percent = 100 * time.thread_time() / seconds

@@ -56,7 +56,8 @@ def merge(first: Sample, second: Sample) -> Sample:
 def _merged(first: S, second: S, share: float) -> S:
     values: dict[str, Any] = {}
     for name in first.__struct_fields__:
-        a, b = getattr(first, name), getattr(second, name)
+        a: Any = getattr(first, name)
+        b: Any = getattr(second, name)
         if name in _LATEST or a is None:
             continue
         if b is None:

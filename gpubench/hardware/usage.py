@@ -85,7 +85,7 @@ def host_mean(spots: Weighted, metric: str) -> float | None:
 def gpu_usage(gpu: Gpu, spots: Weighted, spans: Weighted, seconds: float, why: Mapping[str, str]) -> GpuUsage:
     """One GPU over `seconds` of timed work. `why` has the reason for each metric that failed to be read."""
     inside, levels = _of_gpu(_inside(spots), gpu), _of_gpu(_purest(spans), gpu)
-    if _seconds(inside) < MIN_GPU_SECONDS:
+    if _seconds(inside) < MIN_GPU_SECONDS or _seconds(spans) < COVERED * seconds:
         inside = []
     values: dict[str, Any] = {metric: _mean(_covered(inside, metric)) for metric in _GPU_MEANS}
     # The energy counter misses nothing between readings. Cards before Volta lack it.
