@@ -29,6 +29,7 @@ class _Status:
         self.latest: Stepped | None = None
         self.examples, self.seconds = 0, 0.0
         self.cycle: Validation | None = None
+        self.cycles_seen = 0
 
     def update(self, event: AnyEvent) -> None:
         if isinstance(event, Phase):
@@ -40,8 +41,11 @@ class _Status:
                 self.first_timed = self.first_timed or event
                 self.examples += event.block.examples
                 self.seconds += event.block.seconds
-        elif isinstance(event, Recorded) and event.record.validation and self.latest:
-            self.cycle = event.record.validation[-1]  # before any step, the cycles are a resumed run's
+        elif isinstance(event, Recorded):
+            cycles = event.record.validation
+            if self.latest and len(cycles) > self.cycles_seen:  # those before any step are a resumed run's
+                self.cycle = cycles[-1]
+            self.cycles_seen = len(cycles)
 
     def fraction(self) -> float:
         if self.phase.total and self.phase.done is not None:

@@ -5,18 +5,20 @@ from collections.abc import Iterable
 from gpubench.analysis.throughput import spread, step_seconds
 from gpubench.conditions import GpuUsage
 from gpubench.report import style
-from gpubench.report.learning import learning_sections
+from gpubench.report.learning import METRICS, learning_sections
 from gpubench.report.style import Section
 from gpubench.result import Result
 
 _STATES = {"failed": "failed", "interrupted": "interrupted", "running": "still running, or killed"}
 
 
+def workload_title(result: Result) -> str:
+    return f"{result.mode}: {model_name(result) or 'predictions'} on {result.data.name}"
+
+
 def run_title(result: Result) -> str:
     """Such as "train: cnn on mnist"; a run that did not end well says so."""
-    model = model_name(result) or "predictions"
-    state = f" ({_STATES[result.status]})" if result.status != "ok" else ""
-    return f"{result.mode}: {model} on {result.data.name}{state}"
+    return workload_title(result) + (f" ({_STATES[result.status]})" if result.status != "ok" else "")
 
 
 def model_name(result: Result) -> str:
@@ -43,10 +45,15 @@ def run_sections(result: Result, *, in_full: bool = False) -> list[Section]:
     return [section for section in sections if section.rows or section.notes]
 
 
-def trouble(result: Result) -> list[str]:
-    """The run's error and warnings, a line each."""
-    error = [f"Error: {result.error.message}"] if result.error else []
-    return error + [f"Warning: {notice.message}" for notice in result.warnings]
+def trouble(result: Result, where: str = "") -> list[str]:
+    """The run's error, failed gates and warnings, a line each."""
+    error = [f"Error{where}: {result.error.message}"] if result.error else []
+    error += [
+        f"Error{where}: {METRICS[gate.metric]} {style.score(gate.value)} is under {gate.minimum:g}."
+        for gate in result.gates
+        if not gate.passed
+    ]
+    return error + [f"Warning{where}: {notice.message}" for notice in result.warnings]
 
 
 def conditions(result: Result) -> Section:
@@ -177,7 +184,8 @@ def speed(result: Result) -> Section:
         rows["Batch latency"] = (
             f"median {style.duration(inference.latency_median_seconds)}, "
             f"p95 {style.duration(inference.latency_p95_seconds)}, "
-            f"p99 {style.duration(inference.latency_p99_seconds)} ({style.counted(inference.batches, 'batch')})"
+            f"p99 {style.duration(inference.latency_p99_seconds)} "
+            f"({style.counted(inference.batches, 'batch')})"
         )
     title = "Throughput" if result.throughput or result.inference else "Time"
     return style.pairs(title, rows | _times(result), notes)
@@ -216,7 +224,10 @@ def resources(result: Result) -> list[Section]:
         "Efficiency": used.examples_per_joule
         and style.measure(used.examples_per_joule, "examples per joule"),
     }
-    host = style.pairs("Resources", rows, _reasons(used.unavailable))
+    # A CPU run has no energy to miss.
+    wanted = ("peak_rss_bytes", "cpu_percent", *(["examples_per_joule"] if used.gpus else []))
+    missing = {metric: reason for metric, reason in used.unavailable.items() if metric in wanted}
+    host = style.pairs("Resources", rows, _reasons(missing))
     return [host, _gpus(result)] if used.gpus else [host]
 
 

@@ -1,0 +1,107 @@
+"""Many runs over time, as sections: each series' newest verdict, and the newest runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gpubench.analysis.gate import ENDED, TROUBLE, Rules, judge
+from gpubench.analysis.rates import rate_of
+from gpubench.analysis.regression import Trend, trend
+from gpubench.analysis.series import time_of
+from gpubench.report import style
+from gpubench.report.learning import is_partial
+from gpubench.report.repeats import outcome
+from gpubench.report.sections import device_name, workload_title
+from gpubench.report.style import Section
+from gpubench.result import Result
+from gpubench.storage.history import History, settled
+from gpubench.storage.marks import Mark
+
+_ALL = "--format csv lists every run."
+
+
+def when(result: Result) -> str:
+    return time_of(result.started_at).astimezone(UTC).strftime("%Y-%m-%d %H:%M")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A series' nights, and the verdict that `check` gives it by default."""
+
+    trend: Trend
+    verdict: str
+
+    @property
+    def alarm(self) -> bool:
+        return self.verdict in TROUBLE
+
+    @property
+    def ended(self) -> bool:
+        return self.verdict in ENDED
+
+    @property
+    def word(self) -> str:
+        return self.verdict.upper() if self.alarm else self.verdict
+
+
+def standings(results: Sequence[Result], marks: Sequence[Mark]) -> list[Standing]:
+    """Alarms first, then the most recent; series that have ended come last."""
+    judged = judge(History([settled(result) for result in results], []), marks, Rules(), datetime.now(UTC))
+    found = [Standing(trend(one.series, marks), one.verdict) for one in judged.judgements]
+    found.sort(key=lambda one: one.trend.points[-1].time, reverse=True)
+    return sorted(found, key=lambda one: (one.ended, not one.alarm))
+
+
+def series_section(series: Sequence[Standing], limit: int) -> Section:
+    rows = []
+    for one in series[:limit]:
+        newest = one.trend.points[-1]
+        change = newest.rate / newest.center - 1 if newest.rate and newest.center else None
+        rows.append(
+            (
+                f"{one.trend.series.id}\n{one.trend.series.label}",
+                style.count(len(one.trend.points)),
+                style.number(newest.rate),
+                style.percent(change, signed=True),
+                one.word,
+            )
+        )
+    notes = ["Each newest night against its baseline, as gpubench check judges by default."]
+    if len(series) > limit:
+        notes.append(f"{limit} of {len(series):,} series; --tag narrows them, and {_ALL}")
+    return Section("Series", rows, ("Series", "Nights", "Examples/s", "Change", "Verdict"), (0, 4), notes)
+
+
+def runs_section(results: Sequence[Result], limit: int, *, wide: bool) -> Section:
+    rows = [
+        (
+            result.id,
+            *([workload_title(result), device_name(result), result.tag or ""] if wide else []),
+            style.number(rate_of(result)),
+            style.score(result.quality.accuracy if result.quality else None) + _partial(result),
+            style.score(result.quality.mean_auc if result.quality else None) + _partial(result),
+            outcome(result) + (", warned" if result.warnings and result.status == "ok" else ""),
+        )
+        for result in results[::-1][:limit]
+    ]
+    names = ("Run", "Workload", "Device", "Tag") if wide else ("Run",)
+    notes = [f"The newest {limit} of {len(results):,} runs; {_ALL}"] if len(results) > limit else []
+    if any(map(_partial, results[-limit:])):
+        notes.append("* Scored on part of the split, or on a subset of the data.")
+    headers = (*names, "Examples/s", "Accuracy", "Mean AUC", "Status")
+    return Section("Runs", rows, headers, (*range(len(names)), len(headers) - 1), notes)
+
+
+def _partial(result: Result) -> str:
+    return "*" if result.quality and (is_partial(result.quality) or result.data.subset) else ""
+
+
+def groups_section(groups: Mapping[str, Sequence[Result]], limit: int) -> Section:
+    """The ids to give `report` for a sweep or a set of repeats."""
+    several = [(group, runs) for group, runs in groups.items() if len(runs) > 1][::-1]
+    rows = [
+        (group, workload_title(runs[0]) if runs[0].cell is None else "sweep", style.count(len(runs)))
+        for group, runs in several[:limit]
+    ]
+    notes = [f"The newest {limit} of {len(several):,}."] if len(several) > limit else []
+    return Section("Sweeps and repeats", rows, ("Group", "What", "Runs"), (0, 1), notes)

@@ -1,0 +1,101 @@
+"""Draw with matplotlib, and get SVG that can stand inside a page."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib import colormaps, cycler
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from gpubench.report.console import printable
+
+BLUE, ORANGE, GREEN, RED, GREY = "#2563eb", "#d97706", "#059669", "#dc2626", "#64748b"
+HALF, WIDE = (5.4, 2.9), (11.2, 2.9)  # inches: one column of the page, and both
+LONGEST_LABEL = 28
+
+_TAB20 = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2))]
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # text stays text: smaller, searchable, and in any script the browser has
+    "svg.hashsalt": "gpubench",  # the same results give the same file
+    "text.parse_math": False,  # a class may be named "$5"
+    "font.size": 9,
+    "text.color": "#334155",
+    "axes.labelcolor": GREY,
+    "axes.edgecolor": "#cbd5e1",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.prop_cycle": cycler(color=_TAB20),
+    "grid.color": "#eef2f6",
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "lines.linewidth": 1.5,
+    "lines.markersize": 4,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "date.converter": "concise",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+    caption: str = ""
+    wide: bool = False
+
+
+def chart(
+    title: str, draw: Callable[[Axes], None], caption: str = "", inches: tuple[float, float] = HALF
+) -> Chart:
+    """Call `draw` on fresh axes in the report's style, whatever the user's matplotlibrc says."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+        figure = Figure(figsize=inches, layout="constrained")
+        draw(figure.add_subplot())
+        buffer = io.StringIO()
+        figure.savefig(buffer, format="svg", transparent=True)
+    return Chart(title, _inline(buffer.getvalue()), caption, wide=inches[0] > HALF[0])
+
+
+def _inline(document: str) -> str:
+    """Drop what only a stand-alone file needs, and the ids that would repeat from chart to chart."""
+    box = re.findall(r'viewBox="[^"]*"', document)[0]
+    body = document.split("</metadata>", 1)[1]
+    body = re.sub(r'<g id="[^"]*"', "<g", body)
+    body = re.sub(r"<[^>]+>", lambda tag: _compact(tag.group()), body)
+    return f"<svg {box}>" + re.sub(r">\s+<", "><", body)
+
+
+def _compact(tag: str) -> str:
+    tag = re.sub(r"font-family: [^;\"]*;? ?", "", tag)  # the page's font is inherited
+    return re.sub(r"(\.\d\d)\d+", r"\1", re.sub(r"\s+", " ", tag))  # a hundredth of a point is plenty
+
+
+def label(text: str, longest: int = LONGEST_LABEL) -> str:
+    """A user's name for something, short enough to leave room for the plot."""
+    text = " ".join(printable(text).split())
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def thousands() -> FuncFormatter:
+    return FuncFormatter(lambda value, _: f"{value:,.10g}")
+
+
+def from_zero(axes: Axes, name: str) -> None:
+    """Start the vertical axis at zero, so that noise does not look like news."""
+    axes.set_ylim(0, max(axes.dataLim.ymax, 1e-9) * 1.12)
+    axes.set_ylabel(name)
+    axes.yaxis.set_major_formatter(thousands())
+
+
+def legend_above(axes: Axes, columns: int = 4) -> None:
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0.1)

@@ -1,0 +1,143 @@
+"""Charts of many runs: a sweep's rates and scaling, and each series' nights."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import date2num
+
+from gpubench.analysis.rates import Estimate
+from gpubench.analysis.regression import Point
+from gpubench.analysis.scaling import Scaling
+from gpubench.analysis.sweep import SweepSummary
+from gpubench.report import style
+from gpubench.report.history import Standing
+from gpubench.report.html.figure import (
+    BLUE,
+    GREEN,
+    GREY,
+    HALF,
+    ORANGE,
+    RED,
+    WIDE,
+    Chart,
+    chart,
+    from_zero,
+    label,
+    legend_above,
+    thousands,
+)
+
+# These bound the file's size and the time to draw it, however long the history.
+MOST_BARS = 60
+MOST_SCALINGS = 8
+MOST_TRENDS = 16
+MOST_NIGHTS = 365
+
+
+def sweep_charts(summary: SweepSummary) -> list[Chart]:
+    rates = [(row.label, row.rate) for row in summary.rows if row.rate]
+    inches = WIDE if len(summary.scaling) == 1 else HALF
+    scalings = [_scaling(one, inches) for one in summary.scaling[:MOST_SCALINGS]]
+    return [_bars(rates), *scalings] if rates else []
+
+
+def _whiskers(estimates: Sequence[Estimate]) -> list[list[float]]:
+    return [
+        [one.value - (one.low or one.value) for one in estimates],
+        [(one.high or one.value) - one.value for one in estimates],
+    ]
+
+
+def _bars(rates: Sequence[tuple[str, Estimate]]) -> Chart:
+    names, estimates = zip(*rates[:MOST_BARS], strict=True)
+
+    def draw(axes: Axes) -> None:
+        values = [one.value for one in estimates]
+        bars = axes.barh(range(len(names)), values, 0.62, xerr=_whiskers(estimates), color=BLUE, alpha=0.8)
+        axes.bar_label(bars, [style.number(value) for value in values], padding=5)
+        axes.set_yticks(range(len(names)), [label(name, 70) for name in names])
+        axes.set(ylim=(len(names) - 0.4, -0.6), xlabel="examples/s")
+        axes.margins(x=0.08)
+        axes.xaxis.set_major_formatter(thousands())
+        axes.grid(False, axis="y")
+
+    cut = f" The first {MOST_BARS} of {len(rates):,} cells." if len(rates) > MOST_BARS else ""
+    caption = f"Whiskers are 95% intervals between processes.{cut}"
+    return chart("Throughput", draw, caption, (WIDE[0], 0.9 + 0.3 * len(names)))
+
+
+def _scaling(scaling: Scaling, inches: tuple[float, float]) -> Chart:
+    replicas = [point.replicas for point in scaling.points]
+    speed_ups = [point.speed_up for point in scaling.points]
+
+    def draw(axes: Axes) -> None:
+        ideal = [count / replicas[0] for count in replicas]
+        axes.plot(replicas, ideal, color=GREY, linestyle="--", linewidth=1, label="ideal")
+        values = [one.value for one in speed_ups]
+        axes.errorbar(replicas, values, _whiskers(speed_ups), color=BLUE, marker="o", label="measured")
+        for point in scaling.points[1:]:
+            text, at = style.percent(point.efficiency, digits=0), (point.replicas, point.speed_up.value)
+            axes.annotate(text, at, xytext=(5, -13), textcoords="offset points")
+        axes.set_xticks(replicas)
+        axes.set_xlabel("replicas on one CPU" if scaling.shared_cpu else "GPUs")
+        axes.margins(x=0.1)
+        from_zero(axes, "speed-up")
+        legend_above(axes)
+
+    shared = " Replicas that share one CPU show overhead, not scaling." if scaling.shared_cpu else ""
+    title = "Scaling against the ideal" + (scaling.label and f": {scaling.label}")
+    return chart(title, draw, f"Percentages are efficiency.{shared}", inches)
+
+
+def trend_charts(series: Sequence[Standing]) -> list[Chart]:
+    """For the first series that have a rate on two nights or more."""
+    drawable = [one for one in series if sum(p.rate is not None for p in one.trend.points[-MOST_NIGHTS:]) > 1]
+    cut = f" Only {MOST_TRENDS} of {len(drawable):,} series are drawn." if len(drawable) > MOST_TRENDS else ""
+    return [_trend(one, cut) for one in drawable[:MOST_TRENDS]]
+
+
+def _trend(standing: Standing, note: str) -> Chart:
+    trend = standing.trend
+    points = trend.points[-MOST_NIGHTS:]
+    days = date2num([point.time for point in points])
+    rate, center, low, high, limit = (
+        np.array([getattr(point, name) for point in points], dtype=float)
+        for name in ("rate", "center", "low", "high", "limit")
+    )
+
+    def draw(axes: Axes) -> None:
+        if np.isfinite(center).any():
+            axes.fill_between(days, low, high, color=GREEN, alpha=0.13, linewidth=0, label="noise band")
+            axes.plot(days, center, color=GREEN, linewidth=1, label="baseline")
+            axes.plot(days, limit, color=RED, linewidth=0.8, linestyle=":", label="alarm below")
+        axes.plot(days, rate, color=BLUE, marker="o" if len(points) <= 90 else "", markersize=3, linewidth=1)
+        _mark_nights(axes, days, points)
+        axes.xaxis_date()
+        axes.margins(x=0.015, y=0.2)
+        axes.set_ylabel("examples/s")
+        axes.yaxis.set_major_formatter(thousands())
+        legend_above(axes, columns=7)
+
+    if len(trend.points) > MOST_NIGHTS:
+        note = f" The newest {MOST_NIGHTS} of {len(trend.points):,} nights.{note}"
+    caption = f"Series {trend.series.id}; verdict: {standing.word}. The axis does not start at zero.{note}"
+    return chart(trend.series.label, draw, caption, (WIDE[0], 2.6))
+
+
+def _mark_nights(axes: Axes, days: np.ndarray, points: Sequence[Point]) -> None:
+    kinds = (
+        ("regression", ("slower",), "v", RED),
+        ("quality or memory", ("worse", "more-memory"), "s", ORANGE),
+    )
+    for name, verdicts, marker, color in kinds:
+        if hits := [i for i, point in enumerate(points) if point.verdict in verdicts and point.rate]:
+            rates = [points[i].rate or 0.0 for i in hits]
+            axes.plot(days[hits], rates, marker, color=color, markersize=6.5, label=name)
+    along = axes.get_xaxis_transform()  # a failed night may have no rate, so it is marked on the floor
+    if failed := [i for i, point in enumerate(points) if point.verdict == "failed"]:
+        axes.plot(
+            days[failed], [0.05] * len(failed), "X", color=RED, markersize=7, transform=along, label="failed"
+        )
+    if restarts := [i for i, point in enumerate(points) if point.restarted]:
+        axes.vlines(days[restarts], 0, 1, GREY, "dashed", "new baseline", linewidth=1, transform=along)

@@ -1,0 +1,67 @@
+"""Lay a report's parts and their charts out as one page."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+import msgspec
+
+from gpubench import __version__
+from gpubench.report.console import printable
+from gpubench.report.html.figure import Chart
+from gpubench.report.html.group_charts import sweep_charts, trend_charts
+from gpubench.report.html.run_charts import run_charts
+from gpubench.report.html.traces import trace_charts
+from gpubench.report.outline import Part
+from gpubench.report.style import Section
+from gpubench.result import Result
+
+
+def html_page(parts: Sequence[Part], skipped: Sequence[str] = ()) -> str:
+    """`skipped` says which files could not be read: whoever is sent the page never sees stderr."""
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    source = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
+    laid_out = [{**vars(part), "cards": _cards(part), "details": _details(part)} for part in parts]
+    page = environment.from_string(source).render(
+        title=parts[0].title, parts=laid_out, skipped=skipped, version=__version__
+    )
+    return printable(page)
+
+
+def _cards(part: Part) -> list[Chart | Section]:
+    """What a reader wants first comes first: the conditions and the pictures, then the long tables."""
+    sections = part.sections
+    if run := part.run:
+        charts = [*run_charts(run), *trace_charts(run)]
+        return [*sections[:2], *charts, *sections[2:]]
+    charts = sweep_charts(part.sweep) if part.sweep else trend_charts(part.series)
+    return [*sections[:1], *charts, *sections[1:]]
+
+
+def _details(part: Part) -> list[Section]:
+    if part.sweep:
+        return [_machine(row.runs[0]) for row in part.sweep.rows if row.runs][:1]
+    if run := part.run:
+        settings = {**run.config, **run.tuning, "run_dir": run.run_dir}
+        return [_listing("Settings", settings), _machine(run)]
+    return []
+
+
+def _machine(result: Result) -> Section:
+    facts = msgspec.to_builtins(result.machine)
+    cards = {f"gpu {place}": card for place, card in enumerate(facts.pop("gpus"))}
+    versions, variables = facts.pop("versions"), facts.pop("environment")
+    return _listing("Machine", {**facts, **cards, **versions, **variables})
+
+
+def _listing(title: str, values: Mapping[str, Any]) -> Section:
+    rows = [
+        (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in values.items()
+        if value not in (None, "")
+    ]
+    return Section(title, rows)

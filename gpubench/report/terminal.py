@@ -1,0 +1,26 @@
+"""A report on the terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from gpubench.report.outline import Part
+from gpubench.report.run import print_run
+from gpubench.report.style import print_line, print_section
+
+
+def print_parts(console: Console, parts: Sequence[Part]) -> None:
+    """Stored errors and warnings are part of the report, and come last, where the eye lands."""
+    for place, part in enumerate(parts):
+        if place:
+            console.print()
+        if part.run:
+            print_run(console, part.run)
+        else:
+            print_line(console, part.title, "bold underline")
+            console.print()
+            for section in part.sections:
+                print_section(console, section)
+        print_line(console, part.subtitle, "dim")
+        for line in part.trouble:
+            print_line(console, line, "red" if line.startswith("Error") else "yellow")

@@ -1,0 +1,162 @@
+"""Made-up runs with every part filled in, and the files that lie beside them."""
+
+import io
+import math
+import random
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+from msgspec import structs
+from rich.console import Console
+
+from gpubench.analysis.throughput import throughput
+from gpubench.conditions import Gpu, GpuSample, GpuUsage, Machine, Resources, Sample
+from gpubench.result import (
+    Batch,
+    Block,
+    ClassQuality,
+    DataInfo,
+    Devices,
+    Examples,
+    Quality,
+    RocCurves,
+    Times,
+    Validation,
+)
+from gpubench.storage.results import save_result
+from tests.made_up import WORKLOAD, made_up_result
+
+CONFIG = {
+    "model": "cnn",
+    "optimizer": "rmsprop",
+    "lr": 0.002,
+    "seed": 0,
+    "precision": "fp32",
+    "xla": False,
+    "onednn": True,
+    "fused": True,
+}
+AWKWARD = ["<script>alert(1)</script>", "[bold]x[/bold] :smile:", "=1+1", "$\\frac{a$", "a|b *c* `d`", "_é猫"]
+
+
+def printed(show, *arguments, encoding="utf-8"):
+    """What `show(console, *arguments)` writes at 80 columns."""
+    file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    show(Console(file=file, width=80, markup=False, emoji=False, highlight=False), *arguments)
+    file.seek(0)
+    return file.read()
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def made_up_quality(names=("cat", "dog", "owl"), **changes):
+    aucs = [0.95 - 0.3 * place / len(names) for place in range(len(names))]
+    classes = [
+        ClassQuality(name=name, positives=100, auc=auc, low=auc - 0.02, high=auc + 0.01)
+        for name, auc in zip(names, aucs, strict=True)
+    ]
+    mean = sum(aucs) / len(aucs)
+    fields = {"split": "test", "examples": 300, "loss": 0.4, "accuracy": 0.875, "classes": classes}
+    fields |= {"mean_auc": mean, "mean_auc_low": mean - 0.01, "mean_auc_high": mean + 0.01}
+    return Quality(**{**fields, "interval_method": "made up", **changes})
+
+
+def trained_result(rate=1000.0, epochs=5, **changes):
+    noise = random.Random(0)
+    blocks = [
+        Block(first_step=10 + 5 * i, steps=5, examples=500, seconds=500 / rate * jitter, loss=2 / (1 + i / 5))
+        for i, jitter in enumerate(noise.uniform(0.95, 1.05) for _ in range(40))
+    ]
+    cycles = [
+        Validation(
+            epoch=epoch,
+            step=42 * epoch,
+            train_seconds=4.0 * epoch,
+            train_loss=1 / epoch,
+            lr=0.002,
+            examples_per_second=rate,
+            loss=1.1 / epoch,
+            accuracy=0.9 - 0.2 / epoch,
+            mean_auc=0.99 - 0.1 / epoch,
+        )
+        for epoch in range(1, epochs + 1)
+    ]
+    fields = {
+        "mode": "train",
+        "config": CONFIG,
+        "workload": {**WORKLOAD, "mode": "train", "fingerprint": "abc"},
+        "data": DataInfo(name="mnist", fingerprint="abc", examples=Examples(train=4200, valid=200, test=300)),
+        "steps": 210,
+        "blocks": blocks,
+        "throughput": throughput(blocks),
+        "time": Times(
+            startup_seconds=9.0, warmup_seconds=1.5, train_seconds=20.0, eval_seconds=2.5, wall_seconds=34.0
+        ),
+        "validation": cycles,
+        "quality": made_up_quality(),
+    }
+    return made_up_result(**{**fields, **changes})
+
+
+def on_gpus(count):
+    """The fields of a run on `count` made-up cards, whose last reports no power."""
+    uuids = [f"GPU-{index:08}" for index in range(count)]
+    usage = [
+        GpuUsage(
+            uuid=uuid,
+            name="Test GPU",
+            utilization_percent=97.0,
+            peak_memory_bytes=10 * 2**30,
+            power_watts=250.0,
+            energy_joules=5000.0,
+            peak_temperature_celsius=71.0,
+            sm_clock_mhz=1400.0,
+            memory_clock_mhz=1200.0,
+        )
+        for uuid in uuids
+    ]
+    usage[-1] = structs.replace(usage[-1], power_watts=None, unavailable={"power_watts": "not supported"})
+    cards = [Gpu(uuid=uuid, name="Test GPU", index=index) for index, uuid in enumerate(uuids)]
+    return {
+        "devices": Devices(kind="gpu", name="Test GPU", uuids=uuids, replicas=count),
+        "batch": Batch(per_replica=100, global_=100 * count),
+        "machine": Machine(
+            cpu="Test CPU", cores=8, gpus=cards, driver="1.2", versions={"tensorflow": "2.22.0"}
+        ),
+        "resources": Resources(peak_rss_bytes=2**31, cpu_percent=150.0, gpus=usage, examples_per_joule=2.0),
+    }
+
+
+def store(runs_dir, result, night=0, place=0):
+    """Save `result` as run `place` of the group that began on night `night`."""
+    began = datetime(2026, 1, 1, 2, tzinfo=UTC) + timedelta(days=night, seconds=place)
+    name = f"run-{night}-{place}"
+    stored = structs.replace(
+        result, id=name, group=f"group-{night}", started_at=began.isoformat(), run_dir=str(runs_dir / name)
+    )
+    save_result(stored)
+    return stored
+
+
+def store_side_files(folder, result, samples=50):
+    points = [step / 20 for step in range(21)]
+    curves = {
+        entry.name: (points, [x ** (1 / entry.auc - 1) for x in points])
+        for entry in result.quality.classes
+        if entry.auc
+    }
+    (folder / "roc.json").write_bytes(msgspec.json.encode(RocCurves(curves=curves)))
+    lines = [
+        Sample(
+            time=1e9 + second,
+            cpu_percent=150 + 10 * math.sin(second),
+            host_cpu_percent=80.0,
+            rss_bytes=2**30,
+            heap_bytes=2**29,
+            gpus=[GpuSample(uuid=uuid, utilization_percent=95.0) for uuid in result.devices.uuids],
+        )
+        for second in range(samples)
+    ]
+    (folder / "monitor.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(lines))
