@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 DENSE_MODELS = ("mlp", "dnn")  # oneDNN slows these down
+UNPACKED_DATASETS = ("imagenet", "imagenette", "folder")  # pictures of many sizes fit no pack
 
 
 class Suggestion(Struct, frozen=True):
@@ -18,8 +19,8 @@ def for_input(config: Mapping[str, Any], cores: int | None, busy_cores: float | 
     pipeline, threads = config.get("pipeline"), config.get("parallel_calls")
     if config.get("input_delay"):
         yield Suggestion("--input-delay 0", f"Each batch is held back by {config['input_delay']:g} s.")
-    if pipeline not in (None, "packed"):
-        yield Suggestion("--pipeline packed", "Decodes each image once, where the data fits a pack.")
+    if pipeline not in (None, "packed") and config.get("dataset") not in UNPACKED_DATASETS:
+        yield Suggestion("--pipeline packed", "Decodes each image once, not once an epoch.")
     if pipeline in ("tfdata", "python"):
         yield Suggestion("--pipeline tfrecord", "Reads a few large files in place of many small ones.")
     spare = cores is not None and (busy_cores is None or busy_cores < 0.8 * cores)

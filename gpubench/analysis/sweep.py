@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpubench.analysis.cards import Card, card_notices, cards
-from gpubench.analysis.cells import Row, cell_key, rows_of
+from gpubench.analysis.cells import NAME, Row, cell_key, rows_of
 from gpubench.analysis.scaling import Gap, Scaling, gaps, scaling_notices, scalings
 from gpubench.result import Notice, Result
 
@@ -24,14 +24,14 @@ def summarise(results: Sequence[Result]) -> SweepSummary:
     rows = rows_of(results)
     series = scalings(rows)
     judged = cards(rows, [gpu for result in results for gpu in result.machine.gpus])
-    notices = [*_row_notices(rows), *card_notices(judged), *scaling_notices(series), *_run_warnings(rows)]
+    notices = [*_row_notices(rows), *_hidden_datasets(rows), *card_notices(judged), *scaling_notices(series)]
     return SweepSummary(
         group=results[0].group if results else "",
         rows=rows,
         scaling=series,
         gaps=gaps(rows),
         cards=judged,
-        notices=list(dict.fromkeys(notices)),
+        notices=list(dict.fromkeys([*notices, *_run_warnings(rows)])),
     )
 
 
@@ -47,6 +47,20 @@ def _row_notices(rows: Sequence[Row]) -> Iterator[Notice]:
                 "unlike-repeats",
                 f"{row.label}: the data or the software changed between repeats, so the row mixes two "
                 "experiments. Start a new sweep.",
+            )
+
+
+def _hidden_datasets(rows: Sequence[Row]) -> Iterator[Notice]:
+    """Each model brings its own preset's data set, which no label shows."""
+    parts: dict[str | None, dict[str, str]] = {}
+    for row in rows:
+        if row.runs and not row.cell.keys() & {"dataset", "config"}:
+            parts.setdefault(row.cell.get(NAME), {}).setdefault(row.runs[0].data.name, row.label)
+    for labels in parts.values():
+        if len(labels) > 1:
+            used = "; ".join(f"{label} on {dataset}" for dataset, label in labels.items())
+            yield Notice(
+                "unlike-data", f"The rows ran on different data ({used}). Give --dataset to hold it."
             )
 
 

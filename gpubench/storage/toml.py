@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,13 @@ def _located(error: ValueError, text: str) -> str:
     """The parser's message, always with a line. The line is not quoted: a wrong file may hold secrets."""
     last = text.rstrip("\n").count("\n") + 1
     message = str(error).replace("at end of document", f"at the end, line {last}")
+    place = re.search(r"line (\d+), column (\d+)", message)
+    found = "".join(text.split("\n")[int(place[1]) - 1 :][:1])[int(place[2]) - 1 :] if place else ""
+    if found.startswith("```"):
+        return f"{message}. Remove the ``` lines that came with the pasted text."
+    if not found[:1].isascii():
+        name = unicodedata.name(found[0], "unusual character").lower()
+        return f"{message}. There is a {name} there: retype it as a plain character."
     if message.startswith("Invalid value"):
         return f"{message}. Put text in straight quotes, and write true, false and 0.5 in just that way."
     return f"{message}."

@@ -10,7 +10,7 @@ from rich.console import Console
 from gpubench.analysis.sweep import summarise
 from gpubench.conditions import Gpu, GpuUsage, Machine, Resources
 from gpubench.report.sweep import print_sweep
-from gpubench.result import Batch, Devices, Failure, Gate, Notice, Quality, Times
+from gpubench.result import Batch, DataInfo, Devices, Failure, Gate, Notice, Quality, Times
 from tests.made_up import WORKLOAD, made_up_result
 
 TICKS = itertools.count()
@@ -160,6 +160,12 @@ def test_failed_gates_changed_data_and_run_warnings_are_each_said_once():
     results = runs({"xla": True}, 1, 1, gates=[gate], warnings=[Notice("short-run", "Too short.")])
     results += runs({"xla": True}, 1, workload={**WORKLOAD, "fingerprint": "other"})
     assert codes(results) == ["gate-failed", "unlike-repeats", "short-run"]
+
+
+def test_data_that_differs_without_being_an_axis_is_pointed_out():
+    other = {"data": DataInfo(name="cifar10")}
+    assert codes(runs({"model": "mlp"}, 1) + runs({"model": "dnn"}, 1, **other)) == ["unlike-data"]
+    assert codes(runs({"dataset": "mnist"}, 1) + runs({"dataset": "cifar10"}, 1, **other)) == []
 
 
 def machine_of(*cards):

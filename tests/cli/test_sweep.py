@@ -1,0 +1,351 @@
+"""The real command, plans and files, around a runner that makes up its times."""
+
+import dataclasses
+import json
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from gpubench.cli.main import main
+from gpubench.conditions import Gpu, Machine
+from gpubench.hardware.gpus import Inventory
+from gpubench.result import Batch, Failure, Gate
+from gpubench.runs.sweep_file import holding, load_sweep
+from gpubench.storage import folders
+from gpubench.storage.results import load_results, save_result
+from tests.made_up import made_up_result
+
+SAMPLES = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+class Bench:
+    """`outcome(plan)` gives the fields in which a run differs from a sound one."""
+
+    def __init__(self):
+        self.calls, self.cards, self.outcome = [], [], lambda plan: {}
+
+    def install(self, count):
+        self.cards += [Gpu(uuid=f"GPU-{i}{i}{i}{i}abcd-0000", name="Test GPU") for i in range(count)]
+
+    def run(self, plan, *, group, cell, repeat, title, quiet):
+        self.calls.append((cell, repeat))
+        config, number = plan.config, len(self.calls)
+        fields = {
+            "id": f"run-{number}",
+            "group": group,
+            "started_at": f"2020-01-01T02:00:00.{number:03}Z",
+            "run_dir": f"{config.runs_dir}/run-{number}",
+            "mode": config.mode,
+            "cell": cell,
+            "config": {**dataclasses.asdict(config), "seed": config.seed + repeat},
+            "devices": plan.devices,
+            "machine": Machine(gpus=plan.gpus),
+            "batch": Batch(per_replica=config.batch_size, global_=config.global_batch_size),
+        }
+        outcome = failure("device", str(plan.device_error)) if plan.device_error else self.outcome(plan)
+        save_result(result := made_up_result(**fields | outcome))
+        return result
+
+    def interrupt_at(self, number):
+        def outcome(plan):
+            if len(self.calls) != number:
+                return {}
+            signal.raise_signal(signal.SIGTERM)
+            return {"status": "interrupted"}
+
+        self.outcome = outcome
+
+
+def failure(kind, message="It broke."):
+    return {"status": "failed", "error": Failure(kind, message), "throughput": None}
+
+
+@pytest.fixture(autouse=True)
+def bench(monkeypatch):
+    bench = Bench()
+    monkeypatch.setattr("gpubench.cli.sweep.run_shown", bench.run)
+    for module in ("gpubench.resolve.devices", "gpubench.runs.sweep_plan"):
+        monkeypatch.setattr(f"{module}.discover", lambda env: Inventory(bench.cards, bench.cards))
+    return bench
+
+
+def sweep(line):
+    return CliRunner().invoke(main, ["sweep", *shlex.split(line)], catch_exceptions=False)
+
+
+def lines(outcome):
+    return [json.loads(line) for line in outcome.stdout.splitlines()]
+
+
+def planned(line):
+    outcome = sweep(f"{line} --dry-run --json --repeats 1")
+    assert outcome.exit_code == 0, outcome.output
+    return lines(outcome)
+
+
+def resume_command(outcome):
+    return outcome.stderr.split("Finish with: gpubench sweep ")[1]
+
+
+def test_three_repeats_are_interleaved_across_cells(bench):
+    outcome = sweep("--batch-size 32,64")
+    assert bench.calls == [({"batch_size": size}, repeat) for repeat in range(3) for size in (32, 64)]
+    assert outcome.exit_code == 0
+    assert "batch 64" in outcome.stdout
+
+
+def test_json_is_one_line_for_each_run_and_quiet_is_silent():
+    assert [run["cell"] for run in lines(sweep("--xla on,off --repeats 1 --json"))] == [
+        {"xla": True},
+        {"xla": False},
+    ]
+    assert sweep("--repeats 1 --quiet").output == ""
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(bench):
+    outcome = sweep("--gpus cpu,1,2,4 --batch-size 32,64 --precision fp32,fp16 --dry-run")
+    assert "16 cells, 48 runs" in outcome.stdout
+    assert "will fail" in outcome.stdout
+    assert not bench.calls
+    assert not folders.runs_dir().exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "xla"), [("--xla", True), ("--no-xla", False), ("--xla=off", False), ("", None)]
+)
+def test_a_switch_still_works_bare(line, xla):
+    assert [run["flags"].get("xla") for run in planned(line)] == [xla]
+
+
+def test_a_setting_that_a_mode_lacks_makes_no_duplicate_cells():
+    assert [run["cell"] for run in planned("--pipeline packed,python,packed --mode synthetic,train")] == [
+        {"mode": "synthetic"},
+        {"mode": "train", "pipeline": "packed"},
+        {"mode": "train", "pipeline": "python"},
+    ]
+
+
+def test_one_cpu_replica_stays_on_the_cpu_beside_gpus(bench):
+    bench.install(2)
+    assert {run["devices"]["kind"] for run in lines(sweep("--cpu-replicas 1,2 --json"))} == {"cpu"}
+    assert [list(run["cell"].values()) for run in planned("--gpus cpu,2 --cpu-replicas 1,2")] == [
+        ["cpu", 1],
+        ["cpu", 2],
+        ["2"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--model mlp,cnm", "Did you mean 'cnn'"),
+        ("--precision fp32,fp61", "fp16"),
+        ("--batch-size 32,,64", "whole number"),
+        ("--model mlp,", "empty value"),
+        ("--gpus cpu,two", "'two'"),
+        ("--mode trian", "Did you mean 'train'"),
+        ("--repeats 1,2", "one value"),
+        ("--xla --no-xla", "on,off"),
+        ("--pipeline packed,python", "Add --mode train"),
+        ("--min-accuracy 0.9", "Add --mode train"),
+        ("--suite smok", "Did you mean 'smoke'"),
+        ("--suite absent.toml", "Cannot read"),
+        ("--batch-size max", "needs a GPU"),
+        ("--each-gpu", "no GPU"),
+        ("--each-gpu --gpus 1,2", "each card alone"),
+        ("--resume absent", "No sweep 'absent'"),
+        ("--resume any --steps 5", "Leave out --steps"),
+        ("--seed {0} --steps {0}".format(",".join(map(str, range(1, 41)))), "1,600 cells"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_mistake_is_refused_before_anything_runs(bench, line, message):
+    outcome = sweep(line)
+    assert (outcome.exit_code, bench.calls) == (2, [])
+    assert message in outcome.stderr
+
+
+def test_a_cell_that_cannot_run_here_is_a_row_and_is_tried_once(bench):
+    outcome = sweep("--gpus 2,cpu --quiet")
+    assert [cell["gpus"] for cell, _ in bench.calls] == ["2", "cpu", "cpu", "cpu"]
+    assert outcome.exit_code == 1
+    assert "Asked for 2 GPUs" in outcome.stdout
+    assert "--resume" not in outcome.stderr
+
+
+def test_an_impossible_corner_of_the_product_is_a_stored_row(bench):
+    outcome = sweep("--cpu-replicas 1,2 --local-workers 1,2")
+    assert (outcome.exit_code, len(bench.calls)) == (1, 9)
+    [refused] = [run for run in load_results(folders.runs_dir())[0] if run.status == "failed"]
+    assert refused.cell == {"cpu_replicas": 2, "local_workers": 2}
+    assert "needs a single worker" in refused.error.message
+
+
+def test_a_failed_gate_exits_3_unless_a_run_failed_too(bench):
+    missed = {"gates": [Gate(metric="accuracy", minimum=0.9, value=0.1, passed=False)]}
+    bench.outcome = lambda plan: failure("timeout") if plan.config.xla else missed
+    assert sweep("--mode train --no-xla").exit_code == 3
+    assert sweep("--mode train --xla on,off").exit_code == 1
+
+
+def test_an_interrupted_sweep_is_finished_from_another_directory(bench, tmp_path, monkeypatch):
+    monkeypatch.delenv("GPUBENCH_RUNS_DIR")
+    (first := tmp_path / "my files").mkdir()
+    (first / "mine.toml").write_text("seed = 7")
+    (first / "net.py").write_text("def build(): ...")
+    monkeypatch.chdir(first)
+    bench.interrupt_at(4)
+    stopped = sweep("--config mine.toml --model net.py --data-dir . --batch-size 8,16")
+    assert stopped.exit_code == 128 + signal.SIGTERM
+    assert "batch 16 (1 run)" in stopped.stdout
+
+    monkeypatch.chdir(tmp_path)
+    resumed = sweep(resume_command(stopped) + " --json")
+    runs = [
+        (run["batch"]["global"], run["config"]["seed"], run["config"]["data_dir"]) for run in lines(resumed)
+    ]
+    assert runs == [(16, 8, str(first)), (8, 9, str(first)), (16, 9, str(first))]
+    assert len({run.group for run in load_results(first / "gpubench-runs")[0]}) == 1
+    again = sweep(resume_command(stopped))
+    assert (resumed.exit_code, again.exit_code, len(bench.calls)) == (0, 0, 7)
+    assert "across 3 repeats" in again.stdout
+
+
+def test_a_run_that_never_finished_is_run_again(bench):
+    bench.outcome = lambda plan: {"status": "running"} if len(bench.calls) == 2 else {}
+    first = sweep("")
+    assert (first.exit_code, sweep(resume_command(first)).exit_code) == (1, 0)
+    assert [repeat for _, repeat in bench.calls] == [0, 1, 2, 1]
+
+
+def test_a_resume_refuses_to_mix_two_experiments(bench, tmp_path):
+    (preset := tmp_path / "mine.toml").write_text("batch_size = 8")
+    bench.interrupt_at(2)
+    command = resume_command(sweep(f"--config {preset}"))
+    preset.write_text("batch_size = 16")
+    assert "batch_size 8, which is now 16" in sweep(command).stderr
+    bench.install(1)
+    assert "now 1 x Test GPU" in sweep(command).stderr
+    assert len(bench.calls) == 2
+
+
+def stored_sample():
+    (folder := folders.runs_dir() / "sweeps").mkdir(parents=True)
+    return Path(shutil.copy(SAMPLES / "sweep.json", folder / "20260101-020000-0001.json"))
+
+
+def test_a_format_1_plan_is_resumed_but_never_by_two_at_once(bench):
+    group = stored_sample().stem
+    assert load_sweep(folders.runs_dir(), group).format == 1
+    with holding(folders.runs_dir(), group):
+        assert "running in another process" in sweep(f"--resume {group}").stderr
+    assert sweep(f"--resume {group}").exit_code == 0
+    assert bench.calls == [({"batch_size": size}, repeat) for repeat in range(2) for size in (32, 64)]
+
+
+@pytest.mark.parametrize(("contents", "message"), [('{"format": 2}', "Upgrade"), ('{"form', "damaged")])
+def test_a_newer_or_damaged_plan_is_named(contents, message):
+    (path := stored_sample()).write_text(contents)
+    outcome = sweep(f"--resume {path.stem}")
+    assert outcome.exit_code == 2
+    assert message in outcome.stderr
+
+
+def test_each_gpu_names_the_slow_card_and_exits_3(bench):
+    bench.install(3)
+    bench.outcome = lambda plan: {"rate": 700.0 if plan.gpus == bench.cards[1:2] else 1000.0}
+    outcome = sweep("--each-gpu")
+    assert (outcome.exit_code, len(bench.calls)) == (3, 9)
+    assert "GPU-1111abcd-0000 (Test GPU) is slow" in outcome.stdout
+    assert sweep("--each-gpu --gpu-ids 0,2").exit_code == 0
+
+
+@pytest.mark.parametrize("mode", ["synthetic", "train"])
+def test_the_largest_batch_is_found_once_and_its_trials_leave_no_history(bench, mode):
+    bench.install(1)
+    bench.outcome = lambda plan: failure("out-of-memory") if plan.config.batch_size > 100 else {}
+    outcome = sweep(f"--batch-size max --mode {mode} --json")
+    assert [run["batch"]["global"] for run in lines(outcome)] == [100] * 3
+    assert (outcome.exit_code, len(load_results(folders.runs_dir())[0])) == (0, 3)
+    assert [cell for cell, _ in bench.calls[-4:]] == [None, {}, {}, {}]
+
+
+@pytest.mark.parametrize(("kind", "trials"), [("out-of-memory", 8), ("data", 1)])
+def test_where_no_batch_works_the_row_has_the_reason(bench, kind, trials):
+    bench.install(1)
+    bench.outcome = lambda plan: failure(kind)
+    outcome = sweep("--batch-size max --json")
+    assert [run["error"]["kind"] for run in lines(outcome)] == [kind]
+    assert (outcome.exit_code, len(bench.calls)) == (1, trials)
+
+
+def test_a_broken_trial_never_passes_the_recipes_batch_off_as_the_largest(bench):
+    bench.install(1)
+
+    def outcome(plan):
+        if len(bench.calls) == 1:
+            return failure("timeout")
+        return failure("out-of-memory") if plan.config.batch_size > 256 else {}
+
+    bench.outcome = outcome
+    first, *others = lines(sweep("--batch-size max --json"))
+    assert (first["error"]["kind"], [run["batch"]["global"] for run in others]) == ("timeout", [256, 256])
+
+
+def test_a_signal_during_the_trials_ends_the_sweep(bench):
+    bench.install(1)
+    bench.interrupt_at(2)
+    outcome = sweep("--batch-size max")
+    assert (outcome.exit_code, len(bench.calls)) == (128 + signal.SIGTERM, 2)
+    assert "3 runs left" in outcome.stderr
+
+
+@pytest.mark.parametrize("cards", [0, 1, 3, 8])
+@pytest.mark.parametrize("suite", ["smoke", "nightly"])
+def test_shipped_suites_need_no_download_and_train_against_a_floor(bench, suite, cards):
+    bench.install(cards)
+    outcome = sweep(f"--suite {suite} --repeats 1 --json")
+    configs = [run["config"] for run in lines(outcome)]
+    trained = [config for config in configs if config["mode"] == "train"]
+    assert outcome.exit_code == 0
+    assert {(config["dataset"], config["min_accuracy"]) for config in trained} == {("digits", 0.9)}
+    assert {(config["weights"], config["tag"]) for config in configs} == {("none", suite)}
+    assert suite == "nightly" or {run["devices"]["kind"] for run in lines(outcome)} == {"cpu"}
+
+
+def test_flags_outrank_a_suites_tables_which_outrank_its_top(tmp_path):
+    (suite := tmp_path / "mine.toml").write_text(
+        'seconds = 5\nprecision = "bf16"\n[[sweep]]\nsteps = 50\nmodel = "mlp, cnn"\n[[sweep]]\nname = "b"'
+    )
+    runs = planned(f"--suite {suite} --precision fp32")
+    assert [list(run["cell"].values()) for run in runs] == [["sweep 1", "mlp"], ["sweep 1", "cnn"], ["b"]]
+    assert [(run["flags"].get("steps"), run["flags"].get("seconds")) for run in runs[1:]] == [
+        (50, None),
+        (None, 5),
+    ]
+    assert {run["flags"]["precision"] for run in runs} == {"fp32"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no settings"),
+        ("[[sweep]]\nbatchsize = 1", "sweep 1: Unknown setting 'batchsize'"),
+        ("[[sweeps]]\nsteps = 1", "unknown table [sweeps]"),
+        ("sweep = 3", "[[sweep]]"),
+        ("model = []", "empty value"),
+        ("steps = [[1]]", "whole number"),
+        ("momentum = 0.5", "belongs in a preset"),
+        ('[[sweep]]\nname = "a"\n[[sweep]]\nname = "a"', "two sweeps are named 'a'"),
+    ],
+)
+def test_a_bad_suite_is_refused_with_its_file_and_cause(tmp_path, text, message):
+    (suite := tmp_path / "mine.toml").write_text(text)
+    outcome = sweep(f"--suite {suite}")
+    assert outcome.exit_code == 2
+    assert message in outcome.stderr
+    assert str(suite) in outcome.stderr
