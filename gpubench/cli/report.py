@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,7 +62,7 @@ def command(
     A TARGET is a run (its folder, result file or id), the id of a group or sweep, or a folder of runs.
     With none, the report is the history in --runs-dir.
     """
-    path = None if output in (None, "-") else Path(str(output)).expanduser()
+    path = None if output in (None, "-") else Path(str(output))
     if as_json and format_ not in (None, "json"):
         raise UsageError(f"--json contradicts --format {format_}. Give one of them.")
     kind = "json" if as_json else format_ or (path and _BY_SUFFIX.get(path.suffix.lower())) or "table"
@@ -69,8 +70,7 @@ def command(
         raise UsageError("HTML is not for a terminal. Add --output report.html.")
     selection = select(targets, folders.runs_dir(runs_dir), tag)
     if path:
-        _refuse_to_replace_results(path, selection)
-        _write(path, _render(kind, selection))
+        _write(path, _render(kind, selection), selection)
         if sys.stderr.isatty():  # cron mails whatever a job prints
             say(f"Wrote {path}")
     elif kind == "table":
@@ -119,18 +119,15 @@ def _action_json(selection: Selection) -> str:
     return json.dumps(entries, indent=2) + "\n"
 
 
-def _refuse_to_replace_results(path: Path, selection: Selection) -> None:
-    real = path.resolve()
-    in_a_run = real.name in _RUN_FILES and (real.parent / RESULT_FILE).is_file()
-    if in_a_run or real in selection.files or (real.name == MARKS_FILE and real.exists()):
-        raise UsageError(f"--output {path} would replace stored results. Choose another name.")
-
-
-def _write(path: Path, contents: bytes) -> None:
-    if not path.exists() or path.is_file():
-        write_bytes(path.resolve(), contents)  # through a link, not over it
-        return
+def _write(path: Path, contents: bytes, selection: Selection) -> None:
+    real = Path(os.path.realpath(path))  # write through a link, not over it
     try:
-        path.write_bytes(contents)  # a pipe or a device, which must be written to and not replaced
+        in_a_run = real.name in _RUN_FILES and (real.parent / RESULT_FILE).is_file()
+        if in_a_run or real in selection.files or (real.name == MARKS_FILE and real.exists()):
+            raise UsageError(f"--output {path} would replace stored results. Choose another name.")
+        if real.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(contents)  # a pipe or a device must be written to, not replaced
+        else:
+            write_bytes(real, contents)
     except OSError as error:
         raise write_error(path, error) from error

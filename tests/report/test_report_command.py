@@ -119,6 +119,7 @@ def test_the_history_gives_the_verdict_and_honours_an_accepted_baseline(runs):
     assert {"noise band", "regression"} <= set(Page().drawn)
     add_marks(runs, [Mark(action="accept", series=all_series(stored)[0].id, night=stored[-1].started_at)])
     assert "SLOWER" not in report().stdout
+    assert "new baseline" in Page().drawn
 
 
 def test_the_history_raises_the_alarm_when_a_workload_loses_its_gpus(runs):
@@ -203,7 +204,9 @@ def test_output_takes_its_format_from_the_name_and_never_replaces_a_result(runs,
     assert report("--output", tmp_path / "new" / "runs.CSV").output == ""
     assert (tmp_path / "new" / "runs.CSV").read_text().startswith("id,group,")
     assert "would replace" in report("--output", runs / "run-0-0" / "result.json", code=2).stderr
-    assert "Cannot write" in report("--output", tmp_path, code=2).stderr
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path, tmp_path / "loop", tmp_path / ("long" * 99)):
+        assert "Cannot write" in report("--output", path, code=2).stderr
 
 
 def test_output_writes_into_a_pipe_and_leaves_it_a_pipe(runs, tmp_path):

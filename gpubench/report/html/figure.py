@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
-from matplotlib import colormaps, cycler
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter
 
 from gpubench.report.console import printable

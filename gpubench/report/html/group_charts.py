@@ -140,4 +140,4 @@ def _mark_nights(axes: Axes, days: np.ndarray, points: Sequence[Point]) -> None:
             days[failed], [0.05] * len(failed), "X", color=RED, markersize=7, transform=along, label="failed"
         )
     if restarts := [i for i, point in enumerate(points) if point.restarted]:
-        axes.vlines(days[restarts], 0, 1, GREY, "dashed", "new baseline", linewidth=1, transform=along)
+        axes.vlines(days[restarts], 0, 1, GREY, "dashed", label="new baseline", linewidth=1, transform=along)
