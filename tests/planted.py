@@ -10,23 +10,16 @@ _SHARE = 0.3  # of the images that have each finding
 
 
 def _marks(size):
-    """[14, size, size]: seven textures, each in the upper or in the lower half.
+    """[14, size, size]: broad waves of light and shade, orthogonal to each other and the same when mirrored.
 
-    A random crop moves everything by up to a seventh of the side, so a mark is a texture that fills a band
-    from edge to edge, not a spot. Mirrored, each is the same texture. Their periods are an eighth of the side
-    or more, which survives reducing to 32 pixels.
+    A random crop moves everything by up to a seventh of the side, which would carry one small spot onto the
+    next one's place. Waves this broad stay recognisable, even to a linear model.
     """
-    y, x = (np.mgrid[:size, :size] + 0.5) / size - 0.5
-
-    def wave(along, cycles):
-        return np.cos(2 * np.pi * cycles * along)
-
-    textures = [
-        np.ones_like(x),
-        *(wave(along, cycles) for along in (x, y) for cycles in (4.5, 9)),
-        *(1.5 * wave(x, cycles) * wave(y, cycles) for cycles in (4.5, 9)),
+    y, x = (np.mgrid[:size, :size] + 0.5) / size
+    waves = [
+        np.cos(2 * np.pi * across * x) * np.cos(np.pi * down * y) for down in range(5) for across in range(3)
     ]
-    return np.array([texture * band for band in (y < -0.03, y > 0.03) for texture in textures])
+    return np.array([wave / np.sqrt(np.mean(wave**2)) for wave in waves[: len(FINDINGS)]])
 
 
 def write_planted_xrays(folder, *, patients, size=64, shuffled=False, seed=0):
@@ -40,7 +33,7 @@ def write_planted_xrays(folder, *, patients, size=64, shuffled=False, seed=0):
     (folder / "images").mkdir(parents=True, exist_ok=True)
     names = [f"{index // 2 + 1:08}_{index % 2:03}.png" for index in range(len(findings))]
     for name, present in zip(names, findings, strict=True):
-        pixels = 110 + 36 * marks[present].sum(axis=0) + random.normal(0, 4, (size, size))
+        pixels = 115 + 18 * marks[present].sum(axis=0) + random.normal(0, 4, (size, size))
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / "images" / name, compress_level=1)
     lines = ["Image Index,Finding Labels,Patient ID"]
     for name, present in zip(names, random.permutation(findings) if shuffled else findings, strict=True):

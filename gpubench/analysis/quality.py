@@ -11,7 +11,7 @@ from gpubench.result import ClassQuality, Notice, Quality, RocCurves
 
 MAX_CURVES = 20
 CURVE_POINTS = 200
-_CELLS_AT_ONCE = 2_000_000  # scores are widened to float64 in pieces of this many
+_CELLS_AT_ONCE = 100_000  # scores are widened to float64 in pieces of this many
 _SMALLEST = float(np.finfo(np.float64).eps)  # stands in for a given probability of 0, whose loss is infinite
 
 
@@ -184,9 +184,15 @@ def _columns(scores: np.ndarray, labels: np.ndarray, logits: bool) -> Iterator[a
     if logits and labels.ndim == 1 and scores.shape[1] > 1:
         values = _log_odds(scores)
     else:
-        values = (column.astype(np.float64) for column in scores.T)
+        values = _by_class(scores)
     for index, column in enumerate(values):
         yield column, labels == index if labels.ndim == 1 else labels[:, index] != 0
+
+
+def _by_class(scores: np.ndarray) -> Iterator[np.ndarray]:
+    """Columns in float64, gathered 32 at a time: one by one, every number would miss the CPU's cache."""
+    for start in range(0, scores.shape[1], 32):
+        yield from np.ascontiguousarray(scores[:, start : start + 32].copy().T, np.float64)
 
 
 def _log_odds(scores: np.ndarray) -> Iterator[np.ndarray]:
@@ -199,7 +205,7 @@ def _log_odds(scores: np.ndarray) -> Iterator[np.ndarray]:
         pieces.append(_log_sum_exp(piece))
     log_losers = np.concatenate(pieces)  # the other classes' summed weight, where the winner's is 1
     losers = np.exp(log_losers)
-    for index, column in enumerate(scores.T):
+    for index, column in enumerate(_by_class(scores)):
         own = column - top
         odds = own - np.log1p(np.maximum(losers - np.exp(own), 0))
         yield np.where(winner == index, -log_losers, odds)

@@ -104,14 +104,14 @@ def _class_columns(path: Path, header: list[str], classes: Sequence[str]) -> tup
         absent += [] if found else [name]
     if absent:
         raise DataError(
-            f"{path} has no column for {', '.join(absent)}. Its header row must name all {len(classes)} classes, "
+            f"{path} has no column for {', '.join(absent)}. Its header must name every class, "
             f"as {absent[0]} or prob_{absent[0]}."
         )
     if len(set(kinds)) > 1:
         other = next(at for at, kind in zip(columns, kinds, strict=True) if kind != kinds[0])
         raise DataError(
-            f"{path} titles its scores in two ways, {header[columns[0]]!r} and {header[other]!r}, so one may be "
-            "a label or on another scale. Title every class's scores alike."
+            f"{path} titles its scores in two ways, {header[columns[0]]!r} and {header[other]!r}, "
+            "so one may be a label or on another scale. Title every class's scores alike."
         )
     return columns, kinds[0].startswith("logit")
 

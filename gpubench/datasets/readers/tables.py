@@ -101,7 +101,8 @@ def _rows(path: Path, text: str, separator: str, header: list[str], header_line:
             cells = [cell.strip() for cell in raw]
             if not any(cells) or cells == header or _is_comment(cells):
                 continue
-            if line > start and raw[-1].count(separator) >= width - 1:  # it would swallow later rows unseen
+            # A cell of several lines that holds a row's worth of separators has swallowed other rows.
+            if line > start and any(cell.count(separator) >= width - 1 for cell in cells):
                 raise row_error(path, start, "a quotation mark is never closed. Remove or close it.")
             if any(cells[len(header) :]):
                 problem = f"it has {len(cells)} cells under {len(header)} titles."
@@ -112,4 +113,4 @@ def _rows(path: Path, text: str, separator: str, header: list[str], header_line:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))
+    return cells[0].startswith("# ") or (cells[0].startswith(("#", "```")) and not any(cells[1:]))

@@ -97,10 +97,7 @@ def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request:
     used = sum(len(part.keys) for part in parts.values())
     subset = used < max(FULL_IMAGES, len(listed.keys))
     if subset:
-        notes["subset"] = (
-            f"A subset of ChestX-ray14: {used:,} of the {len(listed.keys):,} listed images are used (the full "
-            f"set has {FULL_IMAGES:,}). Its scores do not compare with published ones."
-        )
+        notes["subset"] = _subset_note(used, len(listed.keys))
     return Dataset(
         name=NAME,
         fingerprint=digest.hexdigest()[:16],
@@ -140,10 +137,18 @@ def _match(
     if not images:
         found = f"{len(damaged):,} are damaged" if damaged else f"the {len(copies):,} found have other names"
         raise DataError(
-            f"None of the images that the label table lists, such as {listed.names[0]}, can be used: {found}. "
+            f"No image that the label table lists, such as {listed.names[0]}, can be used: {found}. "
             "Check that the table and the images belong together."
         )
     return images, damaged, len(copies) - len(images) - len(damaged)
+
+
+def _subset_note(used: int, listed: int) -> str:
+    full = "" if listed == FULL_IMAGES else f" (the full set has {FULL_IMAGES:,})"
+    return (
+        f"A subset of ChestX-ray14: {used:,} of the {listed:,} listed images{full}. "
+        "Its scores do not compare with published ones."
+    )
 
 
 def _left_out(damaged: list[str], unlisted: int) -> dict[str, str]:

@@ -146,4 +146,4 @@ def _patient(cell: str | None, key: str) -> int:
     with suppress(ValueError):
         if named is not None and (re.sub(r"\D", "", cell) == str(named) or float(cell) == named):
             return named
-    raise ValueError(f"its Patient ID is {cell!r}, not a whole number. Correct it; is the file cut short?")
+    raise ValueError(f"its Patient ID is {cell!r}, not a whole number. Correct it, or delete the row.")

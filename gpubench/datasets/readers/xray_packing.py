@@ -44,7 +44,7 @@ class _Stream:
 
 
 def pack_images(folder: Path, sources: Sources, is_needed: Callable[[str], bool], progress: Progress) -> None:
-    """Fill the store in `folder`. A damaged image is noted there, and stops the work if its key `is_needed`."""
+    """Fill the store in `folder`. A damaged image stops the work if its key `is_needed`, else is noted."""
     store = Store(folder)
     archived = sum(path.stat().st_size for path in sources.archives) // _ARCHIVED_IMAGE_BYTES
     expected = len(sources.files) + min(archived, max(0, FULL_IMAGES - len(sources.files)))
@@ -73,7 +73,7 @@ def _cores() -> int:
 
 
 def _streams(sources: Sources, store: Store) -> list[_Stream]:
-    """What the store still lacks. An archive is left unread once it holds as many images as its end counted."""
+    """What the store still lacks. An archive is left unread once all the images that it gave are in."""
     unpacked = {image_key(path) for path in sources.files}
     done = {(entry.source, entry.member) for entry in store.entries if entry.images is None}
     held = Counter(entry.source for entry in store.entries if entry.images is None)

@@ -81,7 +81,7 @@ class Store:
             self.entries.append(entry)
 
     def checkpoint(self) -> None:
-        """Make what was added so far a valid pack. The pixels reach the disk before the lines that name them."""
+        """Make what was added so far a valid pack. Pixels reach the disk before the lines that name them."""
         with self._lock:
             fresh, shape = self.entries[self._saved[0] :], (self.rows, SIDE, SIDE, 1)
         with self._pixels.open("r+b") as file:

@@ -1,0 +1,82 @@
+"""Scoring a predictions file against the label table alone."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+from gpubench.analysis.quality import probabilities, score
+from gpubench.datasets.base import DataRequest
+from gpubench.datasets.readers.predictions import write_predictions
+from gpubench.datasets.readers.xray_labels import FINDINGS, read_labels
+from gpubench.errors import DataError
+from gpubench.runs.score import score_predictions
+from tests.planted import TABLE, write_planted_xrays
+
+
+@pytest.fixture
+def labels(tmp_path):
+    shutil.rmtree(write_planted_xrays(tmp_path, patients=30, size=8) / "images")
+    return read_labels(tmp_path / TABLE)
+
+
+@pytest.fixture
+def logits(labels):
+    return np.random.default_rng(0).normal(2.0 * labels.findings - 1, 2).astype(np.float32)
+
+
+@pytest.fixture
+def scored(tmp_path):
+    def scored(names, values, split=None, titles=FINDINGS):
+        write_predictions(tmp_path / "predictions.csv", names, titles, values)
+        return score_predictions(tmp_path / "predictions.csv", DataRequest(tmp_path, tmp_path), split=split)
+
+    return scored
+
+
+def codes(scoring):
+    return [warning.code for warning in scoring.warnings]
+
+
+def test_the_published_aucs_reproduce(real_data, tmp_path):
+    folder = real_data / "chestxray-published-scores"
+    scoring = score_predictions(folder / "preds.csv", DataRequest(tmp_path, real_data), split=None)
+    rows = csv.DictReader((folder / "aucs.csv").read_text().splitlines())
+    published = {row["label"]: float(row["auc"]) for row in rows}
+    quality = scoring.quality
+    assert {one.name: one.auc for one in quality.classes} == pytest.approx(published, abs=1e-9)
+    assert all(one.low < one.auc < one.high for one in quality.classes)
+    assert quality.mean_auc_low < quality.mean_auc == pytest.approx(0.838267, abs=1e-6)
+    assert (quality.examples, len(scoring.roc.curves), scoring.warnings) == (22_433, 14, [])
+
+
+def test_a_runs_own_predictions_give_its_figures_again(labels, logits, scored):
+    trained = score(logits, labels.findings, FINDINGS, split="test", groups=labels.patients)
+    again = scored(labels.names[::-1], probabilities(logits[::-1], multi_label=True)).quality
+    assert again.classes == trained.classes
+    assert again.loss == pytest.approx(trained.loss, abs=1e-12)
+
+
+def test_logits_have_a_loss_only_when_titled_as_such(labels, logits, scored):
+    bare = scored(labels.names, logits)
+    titled = scored(labels.names, logits, titles=[f"logit_{name}" for name in FINDINGS])
+    assert (bare.quality.loss, codes(bare), codes(titled)) == (None, ["no-loss"], [])
+    assert bare.quality.classes == titled.quality.classes
+    assert titled.quality.loss == pytest.approx(score(logits, labels.findings, FINDINGS, split="test").loss)
+
+
+def test_a_split_scores_its_own_rows_and_says_what_is_missing_or_left_out(labels, logits, scored):
+    scoring = scored(labels.names[:-1], probabilities(logits[:-1], multi_label=True), split="test")
+    assert (scoring.quality.examples, scoring.quality.split_examples, scoring.data.examples.train) == (
+        11,
+        12,
+        42,
+    )
+    assert codes(scoring)[:2] == ["outside-split", "partial-score"]
+    with pytest.raises(DataError, match=r"None of the 5 rows .* the valid part"):
+        scored(labels.names[:5], logits[:5], split="valid")
+
+
+def test_decisions_in_place_of_scores_get_a_warning(labels, scored):
+    assert codes(scored(labels.names, labels.findings)) == ["hard-predictions"]
