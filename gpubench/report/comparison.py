@@ -76,7 +76,7 @@ def _verdict(one: Comparison, threshold: float) -> str:
     if one.ratio.low is None:
         return f"inconclusive: one process a side shows no noise; run both with --repeats {needed} or more"
     more = f"{needed} groups (separate invocations)" if one.unit == "group" else f"--repeats {needed}"
-    return f"inconclusive: about {more} on each side would settle it"
+    return f"inconclusive: {more} on each side should settle it"
 
 
 def _quality(one: QualityChange) -> str:

@@ -1,7 +1,7 @@
 """Show what `check` found, as tables or JSON."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -24,6 +24,7 @@ def _when(night: Night) -> str:
 
 
 def _worsening(finding: Finding) -> str:
+    show: Callable[[float | None], str]
     if finding.metric == "quality":
         show, change = score, "fell"
     else:

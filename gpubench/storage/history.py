@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
-from msgspec import structs
+from msgspec import NODEFAULT, structs
 
 from gpubench.errors import DataError
 from gpubench.result import FORMAT, Failure, Result
@@ -20,7 +20,7 @@ LOCK_FILE = ".lock"  # in a run's folder; held for as long as the run lives
 _Summary = msgspec.defstruct(
     "_Summary",
     [
-        (one.name, one.type, msgspec.field(default=one.default, default_factory=one.default_factory))
+        (one.name, one.type, one.default if one.default_factory is NODEFAULT else one.default_factory())
         for one in structs.fields(Result)
         if one.name not in ("blocks", "validation")
     ],
@@ -72,7 +72,9 @@ def settled(result: Result) -> Result:
 def _summary(file: Path) -> Result:
     try:
         contents = file.read_bytes()
-        result = Result(**structs.asdict(_DECODER.decode(contents)) | {"run_dir": str(file.parent)})
+        result = structs.replace(
+            Result(**structs.asdict(_DECODER.decode(contents))), run_dir=str(file.parent)
+        )
         if result.format > FORMAT or b'"format"' not in contents:
             raise ValueError(result.format)
     except (OSError, ValueError, msgspec.DecodeError):
