@@ -54,13 +54,13 @@ def delong(columns: Iterable[Column], examples: int) -> tuple[list[Estimate], Es
     spreads: list[_Spread | None] = []
     summed = np.zeros(examples)  # adding the classes' terms example by example keeps their covariance
     for scores, positive in columns:
-        auc = exact(scores, positive)
-        if auc is None:
+        ups, downs = scores[positive], scores[~positive]
+        if not (len(ups) and len(downs)):
             spreads.append(None)
             continue
-        ups, downs = scores[positive], scores[~positive]
-        terms = np.empty(examples)
-        terms[positive] = _error_terms(_share_below(ups, downs))
+        beaten = _share_below(ups, downs)
+        auc, terms = float(beaten.mean()), np.empty(examples)
+        terms[positive] = _error_terms(beaten)
         terms[~positive] = -_error_terms(_share_below(downs, ups))
         summed += terms
         spreads.append(
@@ -97,7 +97,9 @@ def bootstrap(columns: Iterable[Column], groups: np.ndarray) -> tuple[list[Estim
 
 def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     ordered = np.sort(others)
-    return (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / (2 * len(ordered))
+    below = ordered.searchsorted(scores, "left")
+    tied = (ordered.take(below, mode="clip") == scores).any()  # rarely, and searching is most of the cost
+    return (below + (ordered.searchsorted(scores, "right") if tied else below)) / (2 * len(ordered))
 
 
 def _error_terms(shares: np.ndarray) -> np.ndarray:

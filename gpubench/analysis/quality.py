@@ -181,11 +181,8 @@ def _log_sum_exp(scores: np.ndarray) -> np.ndarray:
 
 def _columns(scores: np.ndarray, labels: np.ndarray, logits: bool) -> Iterator[auc.Column]:
     """Per class, values in the order of its probability. A sigmoid keeps the order of its logit."""
-    if logits and labels.ndim == 1 and scores.shape[1] > 1:
-        values = _log_odds(scores)
-    else:
-        values = _by_class(scores)
-    for index, column in enumerate(values):
+    softmax = logits and labels.ndim == 1 and scores.shape[1] > 1
+    for index, column in enumerate(_log_odds(scores) if softmax else _by_class(scores)):
         yield column, labels == index if labels.ndim == 1 else labels[:, index] != 0
 
 

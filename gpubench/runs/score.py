@@ -7,17 +7,9 @@ import numpy as np
 
 from gpubench.analysis.quality import chance_notice, roc_curves, score
 from gpubench.datasets.base import DataRequest
-from gpubench.datasets.readers import xray_splits
+from gpubench.datasets.readers import xray_labels, xray_splits
 from gpubench.datasets.readers.predictions import Predictions, read_predictions
-from gpubench.datasets.readers.xray_labels import (
-    FINDINGS,
-    FULL_IMAGES,
-    NAME,
-    Labels,
-    find_table,
-    image_key,
-    read_labels,
-)
+from gpubench.datasets.readers.xray_labels import FINDINGS, Labels
 from gpubench.errors import DataError
 from gpubench.result import DataInfo, Examples, Notice, Quality, RocCurves
 
@@ -34,9 +26,9 @@ class Scoring:
 
 def score_predictions(file: Path, request: DataRequest, *, split: str | None) -> Scoring:
     """Score all of the file's rows, or those in one part of the whole table's split."""
-    table = find_table(request)
-    listed = read_labels(table)
-    predictions = read_predictions(file, listed.names, FINDINGS, key=image_key)
+    table = xray_labels.find_table(request)
+    listed = xray_labels.read_labels(table)
+    predictions = read_predictions(file, listed.names, FINDINGS, key=xray_labels.image_key)
     sizes: dict[str, int] = {}
     warnings: list[Notice] = []
     if split is not None:
@@ -55,10 +47,10 @@ def score_predictions(file: Path, request: DataRequest, *, split: str | None) ->
         logits=logits,
     )
     data = DataInfo(
-        name=NAME,
+        name=xray_labels.NAME,
         fingerprint=labels.digest().hex()[:16],
         examples=Examples(**sizes),
-        subset=len(listed.keys) < FULL_IMAGES,
+        subset=len(listed.keys) < xray_labels.FULL_IMAGES,
         multi_label=True,
         classes=list(FINDINGS),
     )
