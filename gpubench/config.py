@@ -96,6 +96,8 @@ class RunConfig:
     momentum: float = _is(0.9, float, "Training", "Of the momentum optimizer.", RECIPE, least=0, most=1)
     lr_decay: float = _is(0.0, float, "Training", "The rate is divided by 1 + this x step.", RECIPE, least=0)
     lr_drops: tuple[float, ...] = _is((), tuple, "Training", "Epochs at which the rate falls tenfold.", RECIPE)
+    lr_drops_of: float | None = _is(None, float, "Training", "The epochs that lr_drops are a share of.", RECIPE,
+                                    above=0)
     decay_batch_norm: bool = _is(True, bool, "Training", "Weight decay covers batch norm too.", RECIPE)
 
     split: str = _is("test", str, "Evaluation", "The part that is scored.", DATA, choices=("valid", "test"))
@@ -172,7 +174,13 @@ def check_setting(name: str, value: Any, where: str | None = None) -> Any:
     return checked
 
 
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a list of numbers"}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    tuple: "a list of numbers",
+}
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 
 

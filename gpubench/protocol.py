@@ -1,5 +1,6 @@
 """What crosses the process boundary: one job in, a stream of events out, each a line of JSON."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -9,6 +10,10 @@ from gpubench.data import Dataset
 from gpubench.result import Block, Devices, Inference, ModelInfo, Notice, Target, Validation
 
 SCORES_FILE = "scores.npz"  # `logits` and the `positions` in the split that they belong to
+# cuDNN, cuBLAS and the C++ runtime each have their own words for it.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OUT_OF_MEMORY|ALLOC_FAILED|OOM when|failed to allocate|bad_alloc", re.I
+)
 
 
 class Task(Struct, frozen=True, kw_only=True):
@@ -20,6 +25,12 @@ class Task(Struct, frozen=True, kw_only=True):
     framing: str = "none"
     pixel_max: int = 255
     class_names: list[str] = []
+    stored_shape: tuple[int, int, int] | None = None  # of the pack's pictures, if there is a pack
+
+    @property
+    def metric(self) -> Literal["accuracy", "mean_auc"]:
+        """What validation is judged by."""
+        return "mean_auc" if self.multi_label else "accuracy"
 
 
 class Length(Struct, frozen=True, kw_only=True):
@@ -28,6 +39,8 @@ class Length(Struct, frozen=True, kw_only=True):
     steps_per_epoch: int | None = None
     last_step: int | None = None  # None: until `seconds` have been timed
     lr_drop_steps: list[int] = []
+    validate_every_steps: int | None = None
+    profile_steps: tuple[int, int] | None = None
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -41,6 +54,7 @@ class Job(Struct, frozen=True, kw_only=True):
     weights_file: str | None = None
     resume: bool = False
     worker_index: int = 0
+    rules: dict[str, Any] = {}  # the tuning choices that have no flag
     export_dir: str | None = None
 
 
@@ -54,6 +68,7 @@ class Phase(Event, frozen=True):
     name: str
     done: int | None = None
     total: int | None = None
+    limit_seconds: float | None = None  # if the next event takes longer, the worker is stuck
 
 
 class Ready(Event, frozen=True):
@@ -64,11 +79,28 @@ class Ready(Event, frozen=True):
     summary: str | None = None
 
 
+class Cycle(Struct, frozen=True):
+    """Sums over the training since the last validation. Examples and seconds count timed blocks only."""
+
+    steps: int = 0
+    loss_sum: float = 0.0
+    examples: int = 0
+    seconds: float = 0.0
+
+    def plus(self, block: Block, timed: bool) -> "Cycle":
+        return Cycle(
+            self.steps + block.steps,
+            self.loss_sum + (block.loss or 0.0) * block.steps,
+            self.examples + block.examples * timed,
+            self.seconds + block.seconds * timed,
+        )
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """All that training has measured. A checkpoint holds one, so a resumed run carries it on."""
 
     steps: int = 0
-    skipped_steps: int | None = None
+    cycle: Cycle = Cycle()
     blocks: list[Block] = []
     validation: list[Validation] = []
     best_step: int | None = None
@@ -113,6 +145,7 @@ class Measured(Event, frozen=True):
 
 class Finished(Event, frozen=True):
     interrupted: bool = False
+    skipped_steps: int | None = None
     tensorflow_peak_bytes: int | None = None
 
 

@@ -14,6 +14,7 @@ LOG_FILE = "worker.log"
 MONITOR_FILE = "monitor.jsonl"
 PREDICTIONS_FILE = "predictions.csv"
 ROC_FILE = "roc.json"
+LOCK_FILE = ".lock"  # held for as long as the run is alive
 WEIGHTS_FILE = "weights.npz"
 TRAINED_ON_FILE = "trained-on.npz"
 CHECKPOINTS_FOLDER = "checkpoints"

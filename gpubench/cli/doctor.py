@@ -52,7 +52,7 @@ def _gather(gpus: str, gpu_ids: str | None, quiet: bool) -> Facts:
         chosen, refusal = [], str(error).replace(", or run `gpubench doctor`", "")
     if not quiet and stderr().is_terminal:
         say(f"Starting TensorFlow on {names(chosen) or 'the CPU'}...")
-    from gpubench.runs.probe import probe  # brings in the runner, which --help has no use for
+    from gpubench.runs.errands import probe  # brings in the runner, which --help has no use for
 
     report = probe(chosen)
     installation = examine(os.environ, [gpu.uuid for gpu in chosen], report.get("build") or {})

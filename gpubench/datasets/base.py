@@ -50,7 +50,17 @@ class DatasetSpec:
     framing: Framing = "none"
     multi_label: bool = False
     pixel_max: int = 255
+    pack_shape: tuple[int, int, int] | None = None  # where the pack's pictures differ from the model's
     # Finds, checks, splits and (once) packs the files. Never downloads.
     open: Callable[[DataRequest], Dataset]
     # Downloads into the cache, where `open` looks when there is no data_dir. None: nothing to download.
     fetch: Callable[[FetchRequest], None] | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int] | None:
+        """Of a picture in the pack. Pictures that are framed by a box keep their own sizes, and have none."""
+        return (
+            None
+            if self.framing == "box"
+            else self.pack_shape or (self.image_size, self.image_size, self.channels)
+        )

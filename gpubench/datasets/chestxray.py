@@ -27,6 +27,7 @@ SPEC = DatasetSpec(
     preset="chestxray-densenet121",
     normalize="imagenet",
     framing="crop",
+    pack_shape=(264, 264, 1),
     multi_label=True,
     open=_open,
     fetch=_fetch,

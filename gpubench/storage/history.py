@@ -11,10 +11,8 @@ import msgspec
 from msgspec import NODEFAULT, structs
 
 from gpubench.errors import DataError
-from gpubench.result import FORMAT, Failure, Result
-from gpubench.storage.results import _result_files, load_result
-
-LOCK_FILE = ".lock"  # in a run's folder; held for as long as the run lives
+from gpubench.result import FORMAT, LOCK_FILE, Failure, Result
+from gpubench.storage.results import load_result, result_files
 
 # Blocks and validation cycles are nine tenths of a result, and no verdict needs them.
 _Summary = msgspec.defstruct(
@@ -116,7 +114,7 @@ def load_history(folder: Path) -> History:
     """Every run at or below `folder`. A run that was copied in twice counts once, by its finished copy."""
     results: dict[str, Result] = {}
     unreadable = []
-    for file in sorted(_result_files(folder.absolute()), key=str):
+    for file in sorted(result_files(folder.absolute()), key=str):
         try:
             result = _summary(file)
         except DataError as error:

@@ -11,8 +11,8 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from gpubench.result import CHECKPOINTS_FOLDER, WEIGHTS_FILE, Result
-from gpubench.storage.history import LOCK_FILE, is_live
+from gpubench.result import CHECKPOINTS_FOLDER, LOCK_FILE, WEIGHTS_FILE, Result
+from gpubench.storage.history import is_live
 
 
 @dataclass(frozen=True)

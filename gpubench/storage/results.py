@@ -43,7 +43,7 @@ def load_result(path: Path) -> Result:
     return structs.replace(result, run_dir=str(file.parent.absolute()))
 
 
-def _result_files(folder: Path) -> Iterator[Path]:
+def result_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
         if RESULT_FILE in files:
             folders.clear()
@@ -53,7 +53,7 @@ def _result_files(folder: Path) -> Iterator[Path]:
 def load_results(folder: Path) -> tuple[list[Result], list[str]]:
     """Every run at or below `folder`, oldest first, and a message for each that could not be read."""
     results, problems = {}, []
-    for file in sorted(_result_files(folder)):
+    for file in sorted(result_files(folder)):
         try:
             result = load_result(file)
             results[result.id] = result  # a run that was copied in twice is still one run

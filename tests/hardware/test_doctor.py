@@ -30,7 +30,7 @@ def run(monkeypatch):
 
     def invoke(machine, *flags, installation=WHEEL, **changes):
         worker = SimpleNamespace(probe=lambda chosen: healthy_probe(chosen, **changes))
-        monkeypatch.setitem(sys.modules, "gpubench.runs.probe", worker)
+        monkeypatch.setitem(sys.modules, "gpubench.runs.errands", worker)
         monkeypatch.setattr(doctor, "discover", lambda env: machine)
         monkeypatch.setattr(doctor, "examine", lambda *_: installation)
         monkeypatch.setattr(doctor, "describe", lambda *_: Machine(cpu="Test CPU", cores=2))

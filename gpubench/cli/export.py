@@ -1,0 +1,29 @@
+"""`gpubench export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpubench.cli.flags import given, option, quiet_option
+
+
+@click.command()
+@click.argument("run")
+@click.argument("folder", metavar="DIR")
+@option("runs_dir")
+@quiet_option
+def command(run: str, folder: str, quiet: bool, **flags: Any) -> None:
+    """Save a trained run as a SavedModel that takes raw images and loads with TensorFlow alone."""
+    from gpubench.cli.outcome import showing
+    from gpubench.report.console import printable
+    from gpubench.resolve.stored import resolve_eval
+    from gpubench.runs.errands import export
+
+    # Plain fp32 operations, so that the model serves on any device.
+    plan = resolve_eval(run, {**given(flags), "gpus": "cpu", "precision": "fp32", "onednn": False})
+    target = Path(folder).expanduser().absolute()
+    with showing("Export", quiet) as (on_event, _):
+        export(plan, target, on_event)
+    if not quiet:
+        click.echo(printable(f"Wrote a SavedModel to {target}"))

@@ -1,0 +1,120 @@
+"""Time one configuration's step with parts taken away, in interleaved rounds so that drift hits all alike."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpubench.core import flops, strategy
+from gpubench.core.channel import Channel
+from gpubench.core.jobs.common import checked_network, training_feed
+from gpubench.core.network import Network, build_network
+from gpubench.core.pipelines.feed import Feed, SyntheticFeed
+from gpubench.core.strategy import Replicas
+from gpubench.core.trainer import Trainer
+from gpubench.protocol import Finished, Job, Measured, Phase
+
+ROUNDS = 5
+
+
+@dataclass
+class _Variant:
+    feed: Feed
+    run_block: Callable[[int, int], Any]
+    step: int = 0
+    cpu_seconds: float = 0.0  # of the process, per step, in the last measurement
+
+    def seconds_per_step(self, steps: int) -> float:
+        """The first steps go untimed: they start the input's threads, or drain what a stream has buffered."""
+        lead = self.feed.buffered_steps + 1
+        self.feed.start_at(self.step)
+        self.run_block(self.step, lead)
+        start, cpu_start = time.perf_counter(), time.process_time()
+        self.run_block(self.step + lead, steps)
+        self.step += lead + steps
+        self.cpu_seconds = (time.process_time() - cpu_start) / steps
+        return (time.perf_counter() - start) / steps
+
+
+def run(job: Job, channel: Channel) -> Finished:
+    return diagnose(job, strategy.start(job, channel), channel)
+
+
+def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
+    assert job.config.seconds is not None
+    network = checked_network(job, replicas, channel)
+    real = Trainer(network, replicas, training_feed(job, network, replicas, channel), [])
+    variants = {
+        "input_alone": _Variant(real.feed, _reader(real.feed, network, replicas)),
+        "compute_alone": _synthetic(network, replicas),
+        "together": _Variant(real.feed, real.run_block),
+    }
+    if replicas.count > 1 and replicas.workers == 1:
+        alone = strategy.mirrored(job.devices.kind, 1)
+        variants["one_replica"] = _synthetic(build_network(job.config, job.task, alone, channel), alone)
+    channel.send(Phase(name="Compiling and warming up"))
+    sizes = {
+        name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()
+    }
+    values: dict[str, Any] = {name: [] for name in variants}
+    for done in range(ROUNDS):
+        channel.send(Phase(name="Measuring", done=done, total=ROUNDS))
+        for name, variant in variants.items():
+            values[name].append(variant.seconds_per_step(sizes[name]))
+    channel.send(Phase(name="Counting FLOPs"))
+    values |= operation_counts(real)
+    values["input_cpu_seconds"] = variants["input_alone"].cpu_seconds
+    if replicas.is_chief:  # the others wait below, so that local workers do not disturb it
+        values["ceiling_flops_per_second"] = flops.matmul_ceiling(replicas.devices[0], job.config.precision)
+        channel.send(Measured(values=values))
+    replicas.total(np.zeros(1))
+    return Finished()
+
+
+def _synthetic(network: Network, replicas: Replicas) -> _Variant:
+    feed = SyntheticFeed(network, replicas)
+    return _Variant(feed, Trainer(network, replicas, feed, []).run_block)
+
+
+def _reader(feed: Feed, network: Network, replicas: Replicas) -> Callable[[int, int], None]:
+    """Fetches batches as a training block does, and drops them."""
+
+    def fetch(source: Any, steps: Any) -> Any:
+        def body(step: Any) -> list[Any]:
+            feed.next(source)
+            return [step + 1]
+
+        return tf.while_loop(lambda step: step < steps, body, [tf.constant(0)], parallel_iterations=1)
+
+    traced = network.graph(fetch)
+
+    def read(first_step: int, steps: int) -> None:
+        traced(feed.source, tf.constant(steps))
+        replicas.wait()
+
+    return read
+
+
+def _size(variant: _Variant, seconds: float, replicas: Replicas) -> int:
+    """Warm the variant up, and find how many steps fill `seconds`. Workers agree on the mean."""
+    steps = 1
+    while True:
+        step_seconds = replicas.total(np.array([variant.seconds_per_step(steps)]))[0] / replicas.workers
+        if steps * step_seconds >= seconds / 4:
+            return max(2, round(seconds / step_seconds))
+        steps *= 4
+
+
+def operation_counts(trainer: Trainer) -> dict[str, float | None]:
+    network, size = trainer.network, trainer.network.config.batch_size
+    images = tf.TensorSpec([size, *network.input_shape], tf.uint8)
+    labels = tf.TensorSpec([size, network.classes] if network.task.multi_label else [size], tf.int64)
+    forward = flops.multiply_adds(lambda batch: network.logits(batch, training=False), images)
+    both = flops.multiply_adds(trainer.gradients, images, labels)
+    return {
+        "forward_multiply_adds": forward and forward / size,
+        "flops_per_example": both and 2 * both / size,
+    }

@@ -1,0 +1,96 @@
+"""The update rules: TensorFlow's one-kernel versions, and the plain Keras ones that they must equal."""
+
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+
+from gpubench.config import RunConfig
+
+BETA_1, BETA_2, RHO, EPSILON = 0.9, 0.999, 0.9, 1e-7  # Keras' defaults
+
+
+class Optimizer(Protocol):
+    @property
+    def state(self) -> list[Any]:
+        """The variables that a checkpoint must hold."""
+
+    def apply(self, gradients: list[Any], rate: Any, updates_done: Any) -> None:
+        """On each replica: sum the gradients over all replicas, then update."""
+
+
+def learning_rate(config: RunConfig, drop_steps: list[int], step: Any) -> Any:
+    """Of a tensor or a plain number."""
+    rate = tf.constant(config.lr)
+    if config.lr_decay:
+        rate /= 1 + config.lr_decay * tf.cast(step, tf.float32)
+    if drop_steps:
+        rate *= 0.1 ** tf.reduce_sum(tf.cast(step >= tf.constant(drop_steps), tf.float32))
+    return rate
+
+
+class Plain:
+    def __init__(self, config: RunConfig, variables: list[Any]) -> None:
+        self._variables, self._rate = variables, config.lr
+        kind = {"adam": keras.optimizers.Adam, "rmsprop": keras.optimizers.RMSprop}.get(
+            config.optimizer, keras.optimizers.SGD
+        )
+        options = {"momentum": config.momentum} if config.optimizer == "momentum" else {}
+        self._optimizer = kind(learning_rate=lambda: self._rate, **options)
+        self._optimizer.build(variables)
+
+    @property
+    def state(self) -> list[Any]:
+        return list(self._optimizer.variables)
+
+    def apply(self, gradients: list[Any], rate: Any, updates_done: Any) -> None:
+        self._rate = rate
+        self._optimizer.apply(gradients, self._variables)
+
+
+class Fused:
+    def __init__(self, config: RunConfig, variables: list[Any]) -> None:
+        self._config, self._variables = config, variables
+        count = {"sgd": 0, "momentum": 1, "adam": 2, "rmsprop": 2}[config.optimizer]
+        self._slots = [
+            [tf.Variable(tf.zeros(variable.shape), trainable=False) for _ in range(count)]
+            for variable in variables
+        ]
+
+    @property
+    def state(self) -> list[Any]:
+        return [slot for slots in self._slots for slot in slots]
+
+    def apply(self, gradients: list[Any], rate: Any, updates_done: Any) -> None:
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync > 1:
+            gradients = context.all_reduce("SUM", gradients)
+        kernel, slot_names, arguments = self._kernel(rate, updates_done)
+        arguments = {name: tf.convert_to_tensor(value) for name, value in arguments.items()}
+        gradient_name = "delta" if self._config.optimizer == "sgd" else "grad"
+        for gradient, variable, slots in zip(gradients, self._variables, self._slots, strict=True):
+            # In a replica's context a handle is that replica's own copy.
+            handles = {name: slot.handle for name, slot in zip(slot_names, slots, strict=True)}
+            kernel(var=variable.value.handle, **handles, **arguments, **{gradient_name: gradient})
+
+    def _kernel(self, rate: Any, updates_done: Any) -> tuple[Any, tuple[str, ...], dict[str, Any]]:
+        if self._config.optimizer == "sgd":
+            return tf.raw_ops.ResourceApplyGradientDescent, (), {"alpha": rate}
+        if self._config.optimizer == "momentum":
+            return (
+                tf.raw_ops.ResourceApplyKerasMomentum,
+                ("accum",),
+                {"lr": rate, "momentum": self._config.momentum},
+            )
+        if self._config.optimizer == "rmsprop":
+            arguments = {"lr": rate, "rho": RHO, "momentum": 0.0, "epsilon": EPSILON}
+            return tf.raw_ops.ResourceApplyRMSProp, ("ms", "mom"), arguments
+        time = tf.cast(updates_done + 1, tf.float32)
+        arguments = {"lr": rate, "beta1": BETA_1, "beta2": BETA_2, "epsilon": EPSILON}
+        powers = {"beta1_power": BETA_1**time, "beta2_power": BETA_2**time}
+        return tf.raw_ops.ResourceApplyAdam, ("m", "v"), arguments | powers
+
+
+def build_optimizer(config: RunConfig, variables: list[Any]) -> Optimizer:
+    """Call it in the strategy's scope."""
+    return (Fused if config.fused else Plain)(config, variables)

@@ -1,0 +1,1 @@
+"""Ways to feed examples. Each gives per-replica batches of (uint8 images, labels)."""

@@ -1,0 +1,80 @@
+"""Where an example is cropped and whether it is flipped. The same arithmetic serves NumPy and TensorFlow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+PADDING = 4
+CROP_SHARE = 224 / 264
+CENTRE_SHARE = 224 / 256
+LEAST_AREA, LEAST_ASPECT, MOST_ASPECT = 0.05, 0.75, 1.33
+
+
+@dataclass(frozen=True)
+class Framing:
+    kind: str  # see gpubench.datasets.base
+    side: int  # of the result
+    augment: bool
+
+    @property
+    def random(self) -> bool:
+        return self.augment and self.kind != "none"
+
+    @property
+    def padding(self) -> int:
+        return PADDING if self.random and self.kind == "pad-crop" else 0
+
+    def crop_side(self, stored_side: int) -> int:
+        """Of what is cut from a square stored picture, before it is resized."""
+        return round(stored_side * CROP_SHARE) if self.random and self.kind == "crop" else stored_side
+
+    def corner(self, stored_side: int, draws: Any) -> Any:
+        """Top and left of that cut in the padded picture, as whole floats. `draws` may be a batch."""
+        return draws[..., :2] * (stored_side + 2 * self.padding - self.crop_side(stored_side) + 1) // 1
+
+    def box(self, height: Any, width: Any, draws: Any, minimum: Callable[[Any, Any], Any]) -> list[Any]:
+        """Top, left, height and width in a picture of any size, as whole floats."""
+        if not self.random:
+            side = -(-minimum(height, width) * CENTRE_SHARE // 1)
+            return [(height - side) // 2, (width - side) // 2, side, side]
+        area = height * width * (LEAST_AREA + (1 - LEAST_AREA) * draws[3])
+        aspect = LEAST_ASPECT + (MOST_ASPECT - LEAST_ASPECT) * draws[4]
+        tall = minimum((area / aspect) ** 0.5 // 1 + 1, height)
+        wide = minimum((area * aspect) ** 0.5 // 1 + 1, width)
+        top = minimum(draws[0] * (height - tall + 1) // 1, height - tall)
+        return [top, minimum(draws[1] * (width - wide + 1) // 1, width - wide), tall, wide]
+
+    def cut(self, images: np.ndarray, rows: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Gather, crop and flip a batch of stored pictures."""
+        if not self.random:
+            return np.asarray(images[rows])
+        stored, side, pad = images.shape[1], self.crop_side(images.shape[1]), self.padding
+        if pad:
+            images, rows = (
+                np.pad(images[rows], [(0, 0), (pad, pad), (pad, pad), (0, 0)]),
+                np.arange(len(rows)),
+            )
+        # One element per pixel makes a mirrored copy several times faster.
+        pixels = np.asarray(images).view(f"V{images.shape[3]}" if images.shape[3] > 1 else np.uint8)[..., 0]
+        batch = np.empty((len(rows), side, side), pixels.dtype)
+        corners = self.corner(stored, draws).astype(int).tolist()
+        for index, (row, (top, left), flip) in enumerate(
+            zip(rows.tolist(), corners, flipped(draws), strict=True)
+        ):
+            window = pixels[row, top : top + side, left : left + side]
+            batch[index] = window[:, ::-1] if flip else window
+        return batch.view(np.uint8).reshape(len(rows), side, side, -1)
+
+
+def flipped(draws: Any) -> Any:
+    return draws[..., 2] < 0.5
+
+
+def resized(images: Any, side: int) -> Any:
+    """Antialiased, which makes TensorFlow's bilinear filter agree with Pillow's up to rounding."""
+    if images.shape[-3:-1].as_list() == [side, side]:
+        return images
+    return tf.cast(tf.image.resize(images, [side, side], antialias=True) + 0.5, tf.uint8)

@@ -1,0 +1,63 @@
+"""Turn a `--weights` value into a file on this machine, fetching it if need be."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpubench.errors import UsageError
+from gpubench.result import RESULT_FILE, WEIGHTS_FILE
+from gpubench.storage.download import RemoteFile, fetch
+from gpubench.storage.progress import Progress, silent
+
+_DENSENET = "densenet121_weights_tf_dim_ordering_tf_kernels_notop.h5"
+IMAGENET = {
+    "densenet121": RemoteFile(
+        name=_DENSENET,
+        urls=(f"https://storage.googleapis.com/tensorflow/keras-applications/densenet/{_DENSENET}",),
+        md5="30ee3e1110167f948a6b9946edeeb738",
+        size=29_084_464,
+    )
+}
+HUB_SHA256 = {"timm/resnet50.a1_in1k": "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb"}
+_SUFFIXES = (".h5", ".keras", ".safetensors", ".npz")
+
+
+def locate_weights(source: str, model: str, cache_dir: Path, runs_dir: Path, progress: Progress) -> Path:
+    """A local file or run comes before a name that would be downloaded."""
+    for path in (Path(source), runs_dir / source):
+        if source != "imagenet" and path.exists():
+            file = path.with_name(WEIGHTS_FILE) if path.name == RESULT_FILE else path
+            file = file / WEIGHTS_FILE if file.is_dir() else file
+            if not file.is_file():
+                raise UsageError(f"--weights {source}: there is no {file}. Did that run finish?")
+            if file.suffix not in _SUFFIXES:
+                raise UsageError(f"--weights {source}: expected a run, or a {', '.join(_SUFFIXES)} file.")
+            return file.absolute()
+    return fetch_weights(source, model, cache_dir, (), progress)
+
+
+def fetch_weights(
+    source: str, model: str, cache_dir: Path, mirrors: Sequence[str] = (), progress: Progress = silent
+) -> Path:
+    return fetch([_remote(source, model)], cache_dir / "weights", mirrors=mirrors, progress=progress)[0]
+
+
+def _remote(source: str, model: str) -> RemoteFile:
+    if source == "imagenet":
+        if model not in IMAGENET:
+            raise UsageError(
+                f"--weights imagenet is for {', '.join(IMAGENET)}, not {model}. "
+                "For resnet50, use --weights timm/resnet50.a1_in1k."
+            )
+        return IMAGENET[model]
+    if not re.fullmatch(r"timm/\w[\w.-]*", source) or source.endswith(_SUFFIXES):
+        raise UsageError(f"--weights {source}: no such file or run, and not a hub name such as timm/NAME.")
+    if not source.startswith(f"timm/{model}."):
+        raise UsageError(f"--weights {source} does not fit the model {model}.")
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    return RemoteFile(
+        name=source.replace("/", "--") + ".safetensors",
+        urls=(f"{hub}/{source}/resolve/main/model.safetensors",),
+        sha256=(HUB_SHA256[source],) if source in HUB_SHA256 else (),
+    )

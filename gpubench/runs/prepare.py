@@ -1,0 +1,171 @@
+"""Open a plan's data and weights, and refuse what cannot work, before TensorFlow loads."""
+
+import dataclasses
+from pathlib import Path
+
+from gpubench import datasets
+from gpubench.config import RunConfig
+from gpubench.data import Dataset
+from gpubench.datasets.base import DataRequest
+from gpubench.errors import DataError, UsageError
+from gpubench.protocol import Job, Length, Task
+from gpubench.resolve import Plan
+from gpubench.resolve.plan import NO_DATASET, no_timed_steps, profile_steps
+from gpubench.result import WEIGHTS_FILE
+from gpubench.storage.checkpoints import checkpoint_files
+from gpubench.storage.progress import Progress
+
+MOST_STEPS = 2**31 - 1  # the step counter is an int32, which keeps the loop's test on the host
+
+
+def data_request(config: RunConfig, progress: Progress) -> DataRequest:
+    return DataRequest(
+        cache_dir=Path(config.cache_dir),
+        data_dir=Path(config.data_dir) if config.data_dir else None,
+        split_scheme=config.split_scheme,
+        split_seed=config.split_seed,
+        holdout=config.holdout,
+        label_base=config.label_base,
+        skip_damaged=config.skip_damaged,
+        progress=progress,
+    )
+
+
+def open_data(config: RunConfig, progress: Progress) -> Dataset | None:
+    return (
+        None
+        if config.mode == "synthetic"
+        else datasets.spec(config.dataset).open(data_request(config, progress))
+    )
+
+
+def task_of(name: str, classes: list[str] | None) -> Task:
+    if name == NO_DATASET:
+        return Task(classes=0, channels=0)
+    spec = datasets.spec(name)
+    return Task(
+        classes=len(classes) if classes else spec.classes or 1000,  # class folders stand in for ImageNet
+        channels=spec.channels,
+        multi_label=spec.multi_label,
+        framing=spec.framing,
+        pixel_max=spec.pixel_max,
+        class_names=classes or [],
+        stored_shape=spec.stored_shape,
+    )
+
+
+def prepare(plan: Plan, dataset: Dataset | None, run_dir: Path, progress: Progress) -> Job:
+    """The job, whose config also holds what only the data could settle: the pipeline and the warm-up."""
+    config = plan.config
+    if dataset:
+        config = dataclasses.replace(config, pipeline=_pipeline(plan, dataset))
+        _check_splits(config, dataset)
+    length = Length()
+    if config.mode != "eval":
+        length = _length(config, dataset)
+        config = dataclasses.replace(config, warmup_steps=_warmup_steps(plan, length))
+    return Job(
+        kind="eval" if config.mode == "eval" else "train",
+        config=config,
+        devices=plan.devices,
+        run_dir=str(run_dir),
+        task=task_of(config.dataset, dataset.classes if dataset else None),
+        length=length,
+        dataset=dataset,
+        weights_file=_weights_file(plan, run_dir, progress),
+        resume=plan.resume,
+        rules=plan.rules,
+    )
+
+
+def _pipeline(plan: Plan, dataset: Dataset) -> str:
+    if any(split.shards for split in dataset.splits.values()):
+        possible, why = ["tfrecord"], "is in TFRecord shards"
+    elif dataset.pack is None:
+        possible, why = ["tfdata", "tfrecord", "python"], "has pictures of many sizes, which fit no pack"
+    elif datasets.spec(dataset.name).framing == "crop" and not dataset.has_files:
+        possible, why = ["packed", "tfrecord"], "is inside archives, so there are no files to decode"
+    else:
+        return plan.config.pipeline
+    asked = plan.requested.get("pipeline", possible[0])
+    if asked not in possible:
+        raise UsageError(
+            f"--pipeline {asked} cannot feed this {dataset.name}: it {why}. Use {' or '.join(possible)}."
+        )
+    return str(asked)
+
+
+def _check_splits(config: RunConfig, dataset: Dataset) -> None:
+    parts = dataset.splits
+    if config.mode == "train":
+        if "train" not in parts:
+            raise DataError(f"This copy of {dataset.name} has no training examples.")
+        if config.global_batch_size > parts["train"].examples:
+            raise UsageError(
+                f"A global batch of {config.global_batch_size:,} is larger than the {parts['train'].examples:,} "
+                f"training examples of {dataset.name}. Lower --batch-size."
+            )
+        if (config.keep_best or config.stop_at) and "valid" not in parts:
+            raise UsageError(
+                f"--keep-best and --stop-at judge by validation, and this {dataset.name} has no validation part; "
+                "the test part never steers training. Set some aside with --holdout 0.1."
+            )
+    if not config.no_eval and config.split not in parts:
+        raise DataError(
+            f"This copy of {dataset.name} has no {config.split} examples to score. See --split and --no-eval."
+        )
+
+
+def _length(config: RunConfig, dataset: Dataset | None) -> Length:
+    if dataset:
+        examples = dataset.splits["train"].examples
+    else:
+        examples = (config.dataset != NO_DATASET and datasets.spec(config.dataset).train_examples) or 0
+    per_epoch = max(1, examples // config.global_batch_size) if examples else None
+    if config.epochs and not per_epoch:
+        raise UsageError("--epochs needs a data set of known size here. Use --steps or --seconds.")
+
+    def steps_in(epochs: float) -> int:
+        return max(1, round(min(epochs * (per_epoch or 1), MOST_STEPS)))
+
+    limits = [limit for limit in (config.steps, config.epochs and steps_in(config.epochs)) if limit]
+    if limits and min(limits) >= MOST_STEPS:
+        raise UsageError(f"A run must have fewer than {MOST_STEPS:,} steps. Lower --steps or --epochs.")
+    validates = dataset is not None and "valid" in dataset.splits and config.eval_every and not config.no_eval
+    length = Length(
+        steps_per_epoch=per_epoch,
+        last_step=int(min(limits)) if limits else None,
+        lr_drop_steps=[steps_in(epoch) for epoch in config.lr_drops] if per_epoch else [],
+        validate_every_steps=steps_in(config.eval_every) if validates else None,
+        profile_steps=profile_steps(config),
+    )
+    if length.profile_steps and length.last_step and length.profile_steps[0] >= length.last_step:
+        raise UsageError(
+            f"--profile {config.profile} begins after the run's last step, {length.last_step - 1}."
+        )
+    return length
+
+
+def _warmup_steps(plan: Plan, length: Length) -> int:
+    """By default at most half of the shortest that the run can be."""
+    config = plan.config
+    if "warmup_steps" in plan.requested or plan.resume:
+        if length.last_step is not None and config.warmup_steps >= length.last_step:
+            raise no_timed_steps(length.last_step, config.warmup_steps)
+        return config.warmup_steps
+    ends = (length.last_step, config.stop_at and length.validate_every_steps)
+    return int(min([config.warmup_steps, *(end // 2 for end in ends if end)]))
+
+
+def _weights_file(plan: Plan, run_dir: Path, progress: Progress) -> str | None:
+    config = plan.config
+    if config.mode == "eval":
+        assert plan.source is not None
+        return str(Path(plan.source.run_dir) / WEIGHTS_FILE)
+    if config.weights == "none" or (plan.resume and checkpoint_files(run_dir)):
+        return None
+    from gpubench.models.pretrained import locate_weights  # brings in the downloader
+
+    return str(
+        locate_weights(config.weights, config.model, Path(config.cache_dir), Path(config.runs_dir), progress)
+    )

@@ -1,0 +1,213 @@
+"""Build a run's result from its plan and its worker's events."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from gpubench.analysis.throughput import add_block, drift_notice, short_run_notice, throughput
+from gpubench.conditions import Machine
+from gpubench.config import RunConfig
+from gpubench.data import Dataset
+from gpubench.models import own
+from gpubench.protocol import AnyEvent, Finished, Job, Ready, Record, Recorded, Scored, Stepped, Warned
+from gpubench.resolve import Plan
+from gpubench.resolve.presets import LENGTH
+from gpubench.result import Attempt, Batch, DataInfo, Examples, Failure, Notice, Result, Status, Times
+from gpubench.runs.folders import new_run_id, now
+
+_SKIPPED_SHARE = 0.1  # dynamic scaling skips a few steps by design
+# Derived anew at the end of each attempt.
+_PASSING = ("short-run", "rate-drift", "at-chance", "skipped-steps")
+
+
+def workload(plan: Plan, config: RunConfig, fingerprint: str | None) -> dict[str, Any]:
+    """What makes two runs the same experiment. A list, so that a new flag restarts nobody's history."""
+    trained = plan.source.config if plan.source else dataclasses.asdict(config)
+    held = "global_batch_size" in plan.requested
+    return {
+        "mode": config.mode,
+        "model": plan.model_identity,
+        "resnet_version": trained["resnet_version"]
+        if "resnet" in config.model and not own.parse(config.model)
+        else None,
+        "dataset": config.dataset,
+        "fingerprint": fingerprint,
+        "image_size": config.image_size or None,
+        "batch": {"global": plan.requested["global_batch_size"]}
+        if held
+        else {"per_replica": config.batch_size},
+        "optimizer": None if config.mode == "eval" else config.optimizer,
+        "length": {name: getattr(config, name) for name in LENGTH},
+        "precision": config.precision,
+        "pipeline": None if config.mode == "synthetic" else config.pipeline,
+    }
+
+
+def first_result(plan: Plan, group: str, cell: dict[str, Any] | None, machine: Machine) -> Result:
+    """All that is known before any work, so that a run that fails at once still belongs to its series."""
+    config = plan.config
+    model = own.parse(config.model)
+    run_id = new_run_id(f"{config.mode}-{model.path.stem if model else config.model}")
+    return Result(
+        id=run_id,
+        group=group,
+        tag=config.tag,
+        started_at=now(),
+        run_dir=str(Path(config.runs_dir) / run_id),
+        mode=config.mode,  # type: ignore[arg-type]
+        status="running",
+        warnings=plan.placement.notices,
+        config=dataclasses.asdict(config),
+        requested=plan.requested,
+        workload=workload(plan, config, None),
+        cell=cell,
+        machine=machine,
+        devices=plan.devices,
+        batch=Batch(per_replica=config.batch_size, global_=config.global_batch_size),
+        data=DataInfo(name=config.dataset),
+        source_run=plan.source.id if plan.source else None,
+    )
+
+
+class Recorder:
+    """One attempt at a run. For a resumed run, `result` starts as the stored one."""
+
+    def __init__(self, result: Result) -> None:
+        self._before = result.time
+        kept = [notice for notice in result.warnings if notice.code not in _PASSING]
+        # An attempt that still says it is running was killed before it could say otherwise.
+        self._attempts = [
+            structs.replace(attempt, status="failed") if attempt.status == "running" else attempt
+            for attempt in result.attempts
+        ]
+        self.result = structs.replace(result, status="running", error=None, warnings=kept)
+        self.record: Record | None = None
+        self.scored: Scored | None = None
+        self.tensorflow_peak_bytes: int | None = None
+        self.stretches: list[tuple[float, float]] = []  # Unix seconds, of this attempt's timed parts
+        self.timed_examples = 0
+        self._started_at, self._first_step = now(), result.steps or 0
+        self.began = time.monotonic()
+        self._startup_seconds: float | None = None
+
+    def update(self, **changes: Any) -> None:
+        self.result = structs.replace(self.result, **changes)
+
+    def warn(self, *notices: Notice | None) -> None:
+        self.update(warnings=list(dict.fromkeys([*self.result.warnings, *filter(None, notices)])))
+
+    def opened(self, plan: Plan, dataset: Dataset) -> None:
+        data = DataInfo(
+            name=dataset.name,
+            fingerprint=dataset.fingerprint,
+            examples=Examples(**{name: split.examples for name, split in dataset.splits.items()}),
+            subset=dataset.subset,
+            multi_label=dataset.multi_label,
+            classes=dataset.classes,
+            skipped_damaged=dataset.skipped_damaged,
+        )
+        self.update(data=data, workload=workload(plan, plan.config, dataset.fingerprint))
+        self.warn(*(Notice(code, message) for code, message in dataset.notes.items()))
+
+    def prepared(self, plan: Plan, job: Job) -> None:
+        fingerprint = self.result.data.fingerprint
+        self.update(config=dataclasses.asdict(job.config), workload=workload(plan, job.config, fingerprint))
+        if job.kind == "train" and job.config.warmup_steps == 0:
+            self.warn(
+                Notice("no-warmup", "With no warm-up, the first step's one-off costs are on the clock.")
+            )
+
+    def hear(self, event: AnyEvent) -> None:
+        if self._startup_seconds is None and isinstance(
+            event, Ready if self.result.mode == "eval" else Recorded
+        ):
+            self._startup_seconds = time.monotonic() - self.began
+        if isinstance(event, Ready):
+            self.update(model=event.model, tuning=event.tuning)
+        elif isinstance(event, Recorded):
+            self._first_step = self._first_step if self.record else event.record.steps
+            self.record = event.record
+        elif isinstance(event, Stepped):
+            self._stepped(event)
+        elif isinstance(event, Scored):
+            self.scored = event
+            self.stretches += [event.timed] if event.timed else []
+        elif isinstance(event, Warned):
+            self.warn(event.notice)
+        elif isinstance(event, Finished):
+            self.tensorflow_peak_bytes = event.tensorflow_peak_bytes
+            self.update(skipped_steps=event.skipped_steps)
+
+    def _stepped(self, event: Stepped) -> None:
+        """Kept here too, so that a worker that is killed still leaves what it measured."""
+        assert self.record is not None
+        block = event.block
+        blocks = add_block(self.record.blocks, block) if event.timed else self.record.blocks
+        self.record = structs.replace(self.record, steps=block.first_step + block.steps, blocks=blocks)
+        if event.timed:
+            self.timed_examples += block.examples
+            start = event.ended_at - block.seconds
+            if self.stretches and start - self.stretches[-1][1] < 0.05:
+                start = self.stretches.pop()[0]
+            self.stretches.append((start, event.ended_at))
+
+    def current(self, status: Status = "running", failure: Failure | None = None) -> Result:
+        """The result as it stands."""
+        record, before = self.record, self._before
+        wall = time.monotonic() - self.began
+        times = structs.replace(before, wall_seconds=(before.wall_seconds or 0) + wall)
+        if self._startup_seconds is not None:
+            times = structs.replace(
+                times, startup_seconds=(before.startup_seconds or 0) + self._startup_seconds
+            )
+        result = structs.replace(self.result, status=status, error=failure, time=times)
+        if record:
+            result = _with_record(result, record)
+        if self.scored:
+            seconds = self.scored.seconds + (record.eval_seconds if record else 0)
+            times = structs.replace(result.time, eval_seconds=seconds)
+            result = structs.replace(result, inference=self.scored.inference, time=times)
+        attempt = Attempt(
+            started_at=self._started_at,
+            first_step=self._first_step,
+            last_step=record.steps if record else self._first_step,
+            status=status,
+            wall_seconds=wall,
+        )
+        return structs.replace(result, attempts=[*self._attempts, attempt])
+
+    def doubts(self) -> list[Notice | None]:
+        """What the measurements themselves say against the rate."""
+        if self.record is None or not self.record.blocks:
+            return []
+        notices = [short_run_notice(self.record.blocks), drift_notice(self.record.blocks)]
+        skipped, steps = self.result.skipped_steps or 0, self.record.steps
+        if skipped > _SKIPPED_SHARE * steps:
+            message = f"{skipped:,} of {steps:,} steps overflowed fp16 and skipped their update, which flatters the rate."
+            notices.append(Notice("skipped-steps", f"{message} Lower --loss-scale, or run longer."))
+        return notices
+
+
+def _with_record(result: Result, record: Record) -> Result:
+    rate = throughput(record.blocks)
+    times = Times(
+        startup_seconds=result.time.startup_seconds,
+        warmup_seconds=record.warmup_seconds or None,
+        train_seconds=rate.seconds if rate else None,
+        eval_seconds=record.eval_seconds or None,
+        checkpoint_seconds=record.checkpoint_seconds or None,
+        wall_seconds=result.time.wall_seconds,
+    )
+    return structs.replace(
+        result,
+        steps=record.steps,
+        blocks=record.blocks,
+        throughput=rate,
+        time=times,
+        validation=record.validation,
+        best_step=record.best_step,
+        target=record.target,
+    )

@@ -1,0 +1,204 @@
+"""One run from its plan to its stored result. Whatever happens, the result says so."""
+
+import dataclasses
+import os
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from gpubench.analysis.quality import chance_notice
+from gpubench.errors import DataError, DeviceError, GpubenchError, UsageError
+from gpubench.hardware.machine import describe, scrub
+from gpubench.hardware.sampler import Sampler
+from gpubench.protocol import AnyEvent, Job, Phase
+from gpubench.resolve import Plan
+from gpubench.result import MONITOR_FILE, Failure, Result, Status
+from gpubench.runs import lineage, meeting
+from gpubench.runs.folders import owning
+from gpubench.runs.judging import gates, judge
+from gpubench.runs.locks import hold_devices
+from gpubench.runs.peers import Peers
+from gpubench.runs.prepare import open_data, prepare
+from gpubench.runs.recorder import Recorder, first_result
+from gpubench.runs.signals import Caught, catching
+from gpubench.runs.supervise import Ending, OnEvent, supervise
+from gpubench.storage.atomic import make_folder
+from gpubench.storage.progress import Progress, silent
+from gpubench.storage.results import load_result, save_result
+
+_SAVE_SECONDS = 30.0  # so that a parent that is killed loses little
+
+
+def is_chief(plan: Plan) -> bool:
+    cluster = plan.placement.cluster
+    return cluster is None or cluster.index == 0
+
+
+def run(
+    plan: Plan,
+    *,
+    group: str,
+    cell: dict[str, Any] | None = None,
+    repeat: int = 0,
+    on_event: OnEvent = lambda event: None,
+    progress: Progress = silent,
+) -> Result:
+    """Raises only where there is no result to keep: an unwritable folder, or a resume that is refused."""
+    if repeat and plan.config.mode != "eval":
+        seed = plan.config.seed + repeat
+        config = dataclasses.replace(plan.config, seed=seed)
+        plan = dataclasses.replace(plan, config=config, requested={**plan.requested, "seed": seed})
+    if plan.resume and plan.source:
+        result = plan.source
+    else:
+        result = first_result(plan, group, cell, describe(plan.placement.inventory, os.environ))
+    with catching() as caught, ExitStack() as stack:
+        if is_chief(plan):
+            stack.enter_context(owning(Path(result.run_dir)))
+        if plan.resume and (result := load_result(Path(result.run_dir))).status == "ok":
+            raise UsageError(f"Run {result.id} has just been finished by another process.")
+        return _Run(plan, Recorder(result), caught, stack, on_event, progress).carry_out()
+
+
+@dataclasses.dataclass
+class _Run:
+    plan: Plan
+    recorder: Recorder
+    caught: Caught
+    stack: ExitStack
+    on_event: OnEvent
+    progress: Progress
+    peers: Peers | None = None
+    saved_at: float = 0.0
+
+    def carry_out(self) -> Result:
+        if not self.plan.resume:
+            self._save()
+        job = None
+        try:
+            with self.caught.abruptly():
+                job = self._get_ready()
+            ending = self._work(job)
+        except GpubenchError as error:
+            if self.plan.resume and job is None:
+                raise  # the stored run stays as it was
+            ending = Ending(Failure(error.kind, str(error)))
+        except KeyboardInterrupt:
+            ending = Ending(interrupted=True)
+        failure = ending.failure and Failure(ending.failure.kind, scrub(self._advised(ending.failure)))
+        if self.peers:
+            stopped = Failure("interrupted", "It was stopped by a signal.") if ending.abrupt else None
+            self.peers.leave(failure or stopped)
+        self.recorder.warn(*self.recorder.doubts())
+        status: Status = "failed" if failure else "interrupted" if ending.interrupted else "ok"
+        try:
+            return self._save(status, failure)
+        except GpubenchError as error:  # with a full disk, the figures can still be shown
+            return self.recorder.current("failed", failure or Failure(error.kind, str(error)))
+
+    def _save(self, status: Status = "running", failure: Failure | None = None) -> Result:
+        result, self.saved_at = self.recorder.current(status, failure), time.monotonic()
+        if is_chief(self.plan):
+            save_result(result)
+        return result
+
+    def _get_ready(self) -> Job:
+        plan, recorder, config = self.plan, self.recorder, self.plan.config
+        if plan.device_error:
+            raise plan.device_error
+        if config.benchmark_log_dir and is_chief(plan):
+            make_folder(Path(config.benchmark_log_dir))
+        if dataset := open_data(config, self.progress):
+            if plan.resume and recorder.result.data.fingerprint not in (None, dataset.fingerprint):
+                raise DataError(
+                    f"The data has changed since run {recorder.result.id} began, so it cannot go on."
+                )
+            recorder.opened(plan, dataset)
+        job = prepare(plan, dataset, Path(recorder.result.run_dir), self.progress)
+        recorder.prepared(plan, job)
+        if dataset and plan.source and config.mode == "eval":
+            recorder.warn(*lineage.check_scoring(plan.source, dataset, config.split))
+        elif dataset and is_chief(plan) and (job.weights_file or config.weights == "none"):
+            recorder.warn(*lineage.note_training(job))
+        self._take_devices()
+        return self._meet(job)
+
+    def _take_devices(self) -> None:
+        cluster, asked = self.plan.placement.cluster, time.monotonic()
+        lock = hold_devices(
+            self.plan.devices.uuids,
+            timeout=self.plan.config.lock_timeout,
+            share_key=cluster.key if cluster else None,
+            on_wait=lambda message: self.progress(message, 0, None, ""),
+        )
+        self.stack.enter_context(lock)
+        self.recorder.began += time.monotonic() - asked  # waiting in line is no part of the run
+
+    def _meet(self, job: Job) -> Job:
+        """Another host keeps its log in a folder of the chief's run's name, with no result in it."""
+        cluster = self.plan.placement.cluster
+        if cluster is None:
+            return job
+        self.on_event(Phase(name="Waiting for the other hosts"))
+        self.peers = meeting.meet(cluster, job, self.recorder.result)
+        run_id = Path(self.peers.shared[0]["id"]).name
+        folder = job.run_dir if self.plan.resume else str(make_folder(Path(job.config.runs_dir) / run_id))
+        self.recorder.update(id=run_id, run_dir=folder, worker_machines=meeting.machines(self.peers))
+        return structs.replace(job, run_dir=folder)
+
+    def _hear(self, event: AnyEvent) -> None:
+        self.recorder.hear(event)
+        self.on_event(event)
+        if time.monotonic() - self.saved_at > _SAVE_SECONDS:
+            with suppress(GpubenchError):  # if the disk stays full, the last save reports it
+                self._save()
+
+    def _work(self, job: Job) -> Ending:
+        recorder, cluster = self.recorder, self.plan.placement.cluster
+        self._save()
+        series = MONITOR_FILE if is_chief(self.plan) or not cluster else f"monitor-{cluster.index}.jsonl"
+        with Sampler(Path(job.run_dir) / series, self.plan.gpus) as sampler:
+            ending = supervise(
+                job,
+                self.caught,
+                self._hear,
+                cluster=cluster,
+                peers=self.peers,
+                sampler=sampler,
+                started=recorder.began,
+            )
+        examples = recorder.timed_examples // (job.devices.workers if cluster else 1)
+        resources, notices = sampler.summary(recorder.stretches, examples or None)
+        recorder.update(
+            resources=structs.replace(resources, tensorflow_peak_bytes=recorder.tensorflow_peak_bytes)
+        )
+        if cluster and cluster.local_count > 1:  # the load that it saw was the cluster's own
+            notices = [notice for notice in notices if notice.code != "busy-host"]
+        recorder.warn(*notices)
+        if recorder.scored and not ending.failure and is_chief(self.plan):
+            quality = judge(job)
+            recorder.update(
+                quality=quality, gates=gates(quality, job.config.min_accuracy, job.config.min_auc)
+            )
+            recorder.warn(chance_notice(quality))
+        return ending
+
+    def _advised(self, failure: Failure) -> str:
+        config, result = self.plan.config, self.recorder.result
+        if failure.kind == "out-of-memory":
+            smaller = (
+                f"--batch-size {config.batch_size // 2}"
+                if config.batch_size > 1
+                else "a smaller model or image"
+            )
+            return f"{failure.message} The batch was {config.batch_size:,} per replica; try {smaller}."
+        if failure.kind == DeviceError.kind and self.plan.gpus:
+            from gpubench.hardware.findings import explain_unusable
+
+            return f"{failure.message} {explain_unusable(self.plan.placement.inventory, os.environ, None)}"
+        if config.mode == "train" and failure.kind in ("timeout", "disk-full") and self.recorder.record:
+            return f"{failure.message} Go on with `gpubench train --resume {result.run_dir}`."
+        return failure.message

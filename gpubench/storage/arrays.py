@@ -1,0 +1,48 @@
+"""Named arrays in a versioned .npz file: the format of weights and checkpoints."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpubench.errors import DataError, UsageError
+from gpubench.storage.atomic import replacing
+
+FORMAT = 1
+_FORMAT_KEY = "__format__"
+
+Arrays = dict[str, np.ndarray]
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    contents: dict[str, Any] = {**arrays, _FORMAT_KEY: FORMAT}
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, **contents)
+
+
+def load_arrays(path: Path) -> Arrays:
+    """Reads every array, so that the archive's checksums expose any damage."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if archive.zip is None or archive.zip.testzip() is not None:
+                raise ValueError("a checksum is wrong")
+            arrays = dict(archive)
+        version = int(arrays.pop(_FORMAT_KEY))
+    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} is missing, damaged or was not written by gpubench ({error}).") from error
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench."
+        )
+    return arrays
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    start = f"{prefix}/"
+    return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
