@@ -62,9 +62,7 @@ def fill(folder: Path, runs: int) -> int:
     for index in range(runs):
         run = made_up_run(index, draw)
         (folder / run.id).mkdir()
-        size_bytes += (folder / run.id / RESULT_FILE).write_bytes(
-            msgspec.json.format(msgspec.json.encode(run))
-        )
+        size_bytes += (folder / run.id / RESULT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(run)))
     return size_bytes
 
 

@@ -28,9 +28,7 @@ while time.monotonic() < end and os.getppid() == parent:
 
 @contextmanager
 def busy_cores() -> Iterator[None]:
-    loops = [
-        subprocess.Popen([sys.executable, "-c", BUSY_LOOP, str(core)]) for core in os.sched_getaffinity(0)
-    ]
+    loops = [subprocess.Popen([sys.executable, "-c", BUSY_LOOP, str(core)]) for core in os.sched_getaffinity(0)]
     try:
         yield
     finally:
@@ -63,9 +61,7 @@ def experiment(folder: Path) -> bool:
     with busy_cores():
         benchmark(where)
     caught = judge("busy", where) == (3, "slower")
-    print(
-        f"False alarms: {false_alarms} of {UNCHANGED_NIGHTS}. Busy night: {'caught' if caught else 'missed'}."
-    )
+    print(f"False alarms: {false_alarms} of {UNCHANGED_NIGHTS}. Busy night: {'caught' if caught else 'missed'}.")
     return caught and not false_alarms
 
 

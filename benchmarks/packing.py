@@ -42,9 +42,7 @@ def write_data(folder: Path, images: int, pictures: list[bytes], loose: bool) ->
     names = [f"{index // 4 + 1:08}_{index % 4:03}.png" for index in range(images)]
     rows = (f"{name},{FINDINGS[index % 14]},{int(name[:8])}\n" for index, name in enumerate(names))
     (folder / "images").mkdir(parents=True)
-    (folder / "Data_Entry_2017_v2020.csv").write_text(
-        "Image Index,Finding Labels,Patient ID\n" + "".join(rows)
-    )
+    (folder / "Data_Entry_2017_v2020.csv").write_text("Image Index,Finding Labels,Patient ID\n" + "".join(rows))
     files = [(f"images/{name}", pictures[index % len(pictures)]) for index, name in enumerate(names)]
     if loose:
         for name, contents in files:
@@ -82,9 +80,7 @@ def measure(scratch: Path) -> tuple[float, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("images", type=int, nargs="*", default=[11_000, 28_000, 56_000, 112_000])
     parser.add_argument("--side", type=int, default=264, help="of the generated PNGs; NIH's is 1024")
     parser.add_argument("--loose", action="store_true", help="loose files in place of archives")
@@ -97,9 +93,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             write_data(Path(scratch) / "data", images, pictures, options.loose)
             seconds, peak_bytes = measure(Path(scratch))
-        print(
-            f"{images:9,} {seconds:9.1f} {1000 * seconds / images:9.2f} {peak_bytes / 1e6:9.0f}", flush=True
-        )
+        print(f"{images:9,} {seconds:9.1f} {1000 * seconds / images:9.2f} {peak_bytes / 1e6:9.0f}", flush=True)
 
 
 if __name__ == "__main__":

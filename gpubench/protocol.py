@@ -11,9 +11,7 @@ from gpubench.result import Block, Devices, Inference, ModelInfo, Notice, Target
 
 SCORES_FILE = "scores.npz"  # `logits` and the `positions` in the split that they belong to
 # cuDNN, cuBLAS and the C++ runtime each have their own words for it.
-OUT_OF_MEMORY = re.compile(
-    r"out of memory|OUT_OF_MEMORY|ALLOC_FAILED|OOM when|failed to allocate|bad_alloc", re.I
-)
+OUT_OF_MEMORY = re.compile(r"out of memory|OUT_OF_MEMORY|ALLOC_FAILED|OOM when|failed to allocate|bad_alloc", re.I)
 
 
 class Task(Struct, frozen=True, kw_only=True):

@@ -34,3 +34,22 @@ def private_folders(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GPUBENCH_LOCK_DIR", str(root / "locks"))
     for name in ("GPUBENCH_DATA_DIR", "TF_CONFIG", "SLURM_PROCID"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def own():
+    """From a function's name in own_models.py to its value for --model."""
+    return lambda function: f"{Path(__file__).with_name('own_models.py')}:{function}"
+
+
+@pytest.fixture(scope="session")
+def small_cifar(tmp_path_factory):
+    """Random pictures in CIFAR-10's binary layout: a data set that has augmentation."""
+    import numpy as np
+
+    folder, random = tmp_path_factory.mktemp("cifar"), np.random.default_rng(0)
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        records = random.integers(0, 256, (30, 3073), np.uint8)
+        records[:, 0] = np.arange(30) % 10
+        (folder / f"{name}.bin").write_bytes(records.tobytes())
+    return str(folder)

@@ -19,9 +19,7 @@ WORKLOAD = {
 
 def made_up_result(rate=1000.0, **changes):
     """A sound synthetic run at `rate` examples/s; `changes` replace its fields."""
-    blocks = [
-        Block(first_step=10 + 5 * i, steps=5, examples=500, seconds=500 / rate, loss=2.0) for i in range(8)
-    ]
+    blocks = [Block(first_step=10 + 5 * i, steps=5, examples=500, seconds=500 / rate, loss=2.0) for i in range(8)]
     fields = {
         "id": "20260101-020000-cnn-0001",
         "group": "20260101-020000-0001",

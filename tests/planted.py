@@ -16,9 +16,7 @@ def _marks(size):
     next one's place. Waves this broad stay recognisable, even to a linear model.
     """
     y, x = (np.mgrid[:size, :size] + 0.5) / size
-    waves = [
-        np.cos(2 * np.pi * across * x) * np.cos(np.pi * down * y) for down in range(5) for across in range(3)
-    ]
+    waves = [np.cos(2 * np.pi * across * x) * np.cos(np.pi * down * y) for down in range(5) for across in range(3)]
     return np.array([wave / np.sqrt(np.mean(wave**2)) for wave in waves[: len(FINDINGS)]])
 
 

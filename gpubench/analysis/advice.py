@@ -44,9 +44,7 @@ def for_communication(config: Mapping[str, Any], per_replica: int, shared_cpu: b
     in_force = config.get("all_reduce", "auto").replace("auto", "nccl")
     for choice in others:
         if choice != in_force:
-            yield Suggestion(
-                f"--all-reduce {choice}", "The best way to sum depends on how devices are linked."
-            )
+            yield Suggestion(f"--all-reduce {choice}", "The best way to sum depends on how devices are linked.")
 
 
 def for_compute(config: Mapping[str, Any], per_replica: int, device_kind: str) -> Iterator[Suggestion]:

@@ -63,9 +63,7 @@ def delong(columns: Iterable[Column], examples: int) -> tuple[list[Estimate], Es
         terms[positive] = _error_terms(beaten)
         terms[~positive] = -_error_terms(_share_below(downs, ups))
         summed += terms
-        spreads.append(
-            _Spread(auc, _logit_interval(auc, float(np.square(terms).sum())), len(ups), len(downs))
-        )
+        spreads.append(_Spread(auc, _logit_interval(auc, float(np.square(terms).sum())), len(ups), len(downs)))
     aucs = [spread.auc for spread in spreads if spread]
     if not aucs:
         return [Estimate()] * len(spreads), Estimate()
@@ -124,9 +122,7 @@ def _draw_counts(groups: int) -> np.ndarray:
     return counts
 
 
-def _resampled_aucs(
-    scores: np.ndarray, positive: np.ndarray, group_of: np.ndarray, counts: np.ndarray
-) -> np.ndarray:
+def _resampled_aucs(scores: np.ndarray, positive: np.ndarray, group_of: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The AUC in each resample, or NaN. A resample only reweights examples, so one sort serves them all."""
     order = np.argsort(scores[~positive])
     downs, down_groups = scores[~positive][order], group_of[~positive][order]

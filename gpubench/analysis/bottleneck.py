@@ -254,9 +254,7 @@ def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float 
             "and only time beyond that as communication, which may therefore be understated.",
         )
     if step.communication is None:
-        yield Notice(
-            "no-one-replica", "One replica was not measured alone, so compute includes communication."
-        )
+        yield Notice("no-one-replica", "One replica was not measured alone, so compute includes communication.")
     if verdict != "input-bound":
         return
     if fmean(measured.input_alone) < step.input_wait.seconds / 2:

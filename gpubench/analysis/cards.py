@@ -64,11 +64,7 @@ def card_notices(judged: Sequence[Card]) -> Iterator[Notice]:
             figure = f"{card.ratio:.1%} of the median of like cards"
             if not card.slow:
                 advice = "Sweep again with more --repeats."
-                yield Notice(
-                    "unsteady-card", f"{name} averages {figure}, but kept up in one repeat. {advice}"
-                )
+                yield Notice("unsteady-card", f"{name} averages {figure}, but kept up in one repeat. {advice}")
                 continue
-            throttled = (
-                f" It was throttled: {', '.join(card.throttle_reasons)}." if card.throttle_reasons else ""
-            )
+            throttled = f" It was throttled: {', '.join(card.throttle_reasons)}." if card.throttle_reasons else ""
             yield Notice("slow-card", f"{name} is slow: {figure}.{throttled}")

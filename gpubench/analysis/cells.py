@@ -50,9 +50,7 @@ class Row:
 
 def cell_key(cell: Mapping[str, Any] | None, without: Collection[str] = ()) -> str:
     """Equal for cells that agree on every axis but those in `without`."""
-    return json.dumps(
-        {axis: value for axis, value in (cell or {}).items() if axis not in without}, sort_keys=True
-    )
+    return json.dumps({axis: value for axis, value in (cell or {}).items() if axis not in without}, sort_keys=True)
 
 
 def label_of(cell: Mapping[str, Any], without: Collection[str] = ()) -> str:

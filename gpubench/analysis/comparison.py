@@ -105,9 +105,7 @@ def _side_notes(name: str, side: Variant) -> list[str]:
         last = left_out[-1]
         reason = f"{last.status}: {last.error.message}" if last.error else f"is {last.status}."
         notes.append(f"{name}: {len(left_out)} of {len(runs)} runs left out; {last.id} {reason}")
-    warnings = {
-        warning.code: warning.message for run in runs if run.status == "ok" for warning in run.warnings
-    }
+    warnings = {warning.code: warning.message for run in runs if run.status == "ok" for warning in run.warnings}
     return notes + [f"{name} warned: {message}" for message in warnings.values()]
 
 

@@ -9,9 +9,7 @@ from gpubench.result import Result
 Kind = Literal["setting", "version", "hardware"]
 
 # These name or place a run, and say nothing about its speed.
-_IGNORED = frozenset(
-    {"seed", "repeats", "tag", "config", "runs_dir", "cache_dir", "benchmark_log_dir", "lock_timeout"}
-)
+_IGNORED = frozenset({"seed", "repeats", "tag", "config", "runs_dir", "cache_dir", "benchmark_log_dir", "lock_timeout"})
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,7 @@ _LIKENESS: tuple[Callable[[Variant], Hashable], ...] = (
 )
 
 
-def _sorted_by(
-    likeness: Callable[[Variant], Hashable], side: Sequence[Variant]
-) -> dict[Hashable, list[Variant]]:
+def _sorted_by(likeness: Callable[[Variant], Hashable], side: Sequence[Variant]) -> dict[Hashable, list[Variant]]:
     alike: dict[Hashable, list[Variant]] = defaultdict(list)
     for one in side:
         alike[one.key.workload, one.key.fingerprint, likeness(one)].append(one)

@@ -73,9 +73,7 @@ def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     return values
 
 
-def roc_curves(
-    scores: np.ndarray, labels: np.ndarray, classes: Sequence[str], *, logits: bool = True
-) -> RocCurves:
+def roc_curves(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str], *, logits: bool = True) -> RocCurves:
     """Thinned one-vs-rest curves, in class order: of the MAX_CURVES lowest AUCs where there are more."""
     _check(scores, labels, classes)
     worst: list[tuple[float, int, auc.Column]] = []
@@ -133,9 +131,7 @@ def _check(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> No
         )
     limit = len(classes) - 1 if labels.ndim == 1 else 1
     if labels.min() < 0 or labels.max() > limit:
-        raise RunError(
-            f"Labels run from {labels.min()} to {labels.max()}; they must lie within 0 to {limit}."
-        )
+        raise RunError(f"Labels run from {labels.min()} to {labels.max()}; they must lie within 0 to {limit}.")
     broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
     if len(broken):
         raise RunError(

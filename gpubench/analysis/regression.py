@@ -47,9 +47,7 @@ class Finding:
     baseline: float | None = None
     low: float | None = None  # the noise band
     high: float | None = None
-    limit: float | None = (
-        None  # past this it is worse: the band's edge or the threshold, whichever is farther
-    )
+    limit: float | None = None  # past this it is worse: the band's edge or the threshold, whichever is farther
     baseline_nights: int = 0
 
 
@@ -154,9 +152,7 @@ def _verdict(findings: Sequence[Finding]) -> Verdict:
     return "faster" if findings[0].metric == "rate" and findings[0].state == "better" else "ok"
 
 
-def _point(
-    night: Night, watches: dict[str | Scoring, Watch], thresholds: Thresholds, restarted: bool
-) -> Point:
+def _point(night: Night, watches: dict[str | Scoring, Watch], thresholds: Thresholds, restarted: bool) -> Point:
     failures = [failure for run in night.standing if (failure := _failure(run))]
     findings, good = [], night.ok and not failures
     verdict: Verdict = "failed" if failures else "running"

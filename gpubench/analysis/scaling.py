@@ -83,10 +83,7 @@ def _held(rows: Sequence[Row]) -> Literal["per-replica", "global", "neither"]:
     if len({row.batch.per_replica if row.batch else None for row in rows}) == 1:
         return "per-replica"
     # As asked for: a global batch may have been rounded down to suit the replicas.
-    asked = {
-        row.runs[0].workload.get("batch", {}).get("global") or (row.batch and row.batch.global_)
-        for row in rows
-    }
+    asked = {row.runs[0].workload.get("batch", {}).get("global") or (row.batch and row.batch.global_) for row in rows}
     return "global" if len(asked) == 1 else "neither"
 
 
@@ -106,9 +103,7 @@ def gaps(rows: Sequence[Row]) -> list[Gap]:
 
 def scaling_notices(series: Sequence[Scaling]) -> Iterator[Notice]:
     if any(scaling.shared_cpu for scaling in series):
-        yield Notice(
-            "shared-cpu", "Replicas that share one CPU add no hardware: they show overhead, not scaling."
-        )
+        yield Notice("shared-cpu", "Replicas that share one CPU add no hardware: they show overhead, not scaling.")
     for scaling in series:
         first = scaling.points[0].row
         for row in (point.row for point in scaling.points if point.replicas > first.replicas):

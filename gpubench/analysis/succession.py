@@ -22,9 +22,7 @@ def _turns(series: Series, other: Series) -> tuple[int, int]:
     """
     groups = {night.group for night in series.nights}
     times = [night.started_at for night in series.nights]
-    gaps = Counter(
-        bisect_right(times, night.started_at) for night in other.nights if night.group not in groups
-    )
+    gaps = Counter(bisect_right(times, night.started_at) for night in other.nights if night.group not in groups)
     recent = [gaps[gap] for gap in range(max(len(times) - _RECENT_GAPS, 1), len(times))]
     return median_low(recent or [0]), gaps[len(times)]
 

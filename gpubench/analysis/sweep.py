@@ -59,9 +59,7 @@ def _hidden_datasets(rows: Sequence[Row]) -> Iterator[Notice]:
     for labels in parts.values():
         if len(labels) > 1:
             used = "; ".join(f"{label} on {dataset}" for dataset, label in labels.items())
-            yield Notice(
-                "unlike-data", f"The rows ran on different data ({used}). Give --dataset to hold it."
-            )
+            yield Notice("unlike-data", f"The rows ran on different data ({used}). Give --dataset to hold it.")
 
 
 def _run_warnings(rows: Sequence[Row]) -> Iterator[Notice]:

@@ -70,9 +70,7 @@ def command(
 
 def _mark(folder: Path, outcome: Outcome, accept: Sequence[str], retire: Sequence[str]) -> list[Mark]:
     accepted = [mark for name in accept for mark in accepting(find_series(name, outcome))]
-    marks = list(
-        dict.fromkeys([*accepted, *(retiring(find_series(name, outcome).series) for name in retire)])
-    )
+    marks = list(dict.fromkeys([*accepted, *(retiring(find_series(name, outcome).series) for name in retire)]))
     ids = [mark.series for mark in marks]
     if both := sorted({one for one in ids if ids.count(one) > 1}):
         raise UsageError(f"{', '.join(both)} cannot be both accepted and retired. Choose one.")

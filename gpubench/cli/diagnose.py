@@ -11,20 +11,14 @@ from gpubench.config import SETTINGS
 SECONDS = 5.0
 # Nothing is learned, scored or stored.
 _IDLE = {
-    *(
-        name
-        for name, setting in SETTINGS.items()
-        if setting.group in ("Evaluation", "Long runs", "Looking inside")
-    ),
+    *(name for name, setting in SETTINGS.items() if setting.group in ("Evaluation", "Long runs", "Looking inside")),
     *("epochs", "steps", "seconds", "repeats", "tag", "weights", "warmup_steps", "peer_timeout"),
 } - {"timeout", "hang_timeout"}
 
 
 @click.command(cls=GroupedCommand)
 @settings_for("train", without=_IDLE)
-@click.option(
-    "--seconds", metavar="N", default=str(SECONDS), help=f"For each measurement. Default: {SECONDS:g}."
-)
+@click.option("--seconds", metavar="N", default=str(SECONDS), help=f"For each measurement. Default: {SECONDS:g}.")
 @json_option
 @quiet_option
 def command(as_json: bool, quiet: bool, **flags: Any) -> None:

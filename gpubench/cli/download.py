@@ -35,9 +35,7 @@ FORMAT = 1
 )
 @click.option("--parts", metavar="LIST", help="Only these archives of chestxray, such as 1,2 or 1-4.")
 @click.option("--samples", metavar="FILE.png", help="Write a labelled sheet of training images.")
-@click.option(
-    "--data-dir", metavar="DIR", help="Check and prepare your own copy; fetch nothing. Only ever read."
-)
+@click.option("--data-dir", metavar="DIR", help="Check and prepare your own copy; fetch nothing. Only ever read.")
 @option("cache_dir")
 @option("split_scheme")
 @option("split_seed")
@@ -77,9 +75,7 @@ def command(
 
 def _check_flags(dataset: str | None, weights: str | None, parts: str | None, samples: str | None) -> None:
     if not dataset and (not weights or samples or parts):
-        raise UsageError(
-            f"Say what to download: --dataset with one of {', '.join(datasets.names())}; or --weights."
-        )
+        raise UsageError(f"Say what to download: --dataset with one of {', '.join(datasets.names())}; or --weights.")
     if dataset:
         datasets.spec(dataset)  # a misspelt name is the first thing to put right
     if parts is not None and dataset != "chestxray":
@@ -108,9 +104,7 @@ def _own_copy(flag: str | None, wants_fetch: bool) -> Path | None:
     if folder is None or not wants_fetch:
         return folder
     if flag:
-        raise UsageError(
-            "--data-dir fetches nothing, so --mirror and --parts do not apply. Use one or the other."
-        )
+        raise UsageError("--data-dir fetches nothing, so --mirror and --parts do not apply. Use one or the other.")
     warn(f"Other commands will read {folder}, not this download, until GPUBENCH_DATA_DIR is unset.")
     return None
 

@@ -50,9 +50,7 @@ class Percent(click.ParamType):
 
 
 def _threshold(flag: str, default: float, text: str) -> Callable[[Any], Any]:
-    return click.option(
-        flag, type=Percent(), default=f"{default:.0%}", help=f"{text} Default: {default:.0%}."
-    )
+    return click.option(flag, type=Percent(), default=f"{default:.0%}", help=f"{text} Default: {default:.0%}.")
 
 
 threshold_option = _threshold("--threshold", DEFAULT_THRESHOLDS.rate, "The least change of rate that counts.")

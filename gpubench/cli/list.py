@@ -26,11 +26,7 @@ def _dataset(name: str) -> dict[str, Any]:
 
 
 def _recipe(preset: dict[str, Any]) -> str:
-    batch = (
-        f"batch {preset['batch_size']}"
-        if "batch_size" in preset
-        else f"global batch {preset['global_batch_size']}"
-    )
+    batch = f"batch {preset['batch_size']}" if "batch_size" in preset else f"global batch {preset['global_batch_size']}"
     length = ", ".join(f"{preset[unit]:,g} {unit}" for unit in LENGTH if unit in preset)
     return f"{preset['optimizer']} {preset['base_lr']:g}, {batch}, {length}"
 
@@ -41,9 +37,7 @@ def command(as_json: bool) -> None:
     """Show data sets, models, presets and suites."""
     known: dict[str, Any] = {
         "datasets": {name: _dataset(name) for name in datasets.names()},
-        "models": {
-            family.name: {"title": family.title, "preset": family.preset} for family in models.families()
-        },
+        "models": {family.name: {"title": family.title, "preset": family.preset} for family in models.families()},
         "presets": {name: read_preset(path) for name, path in shipped().items()},
         "suites": list(shipped("suites")),
     }
@@ -52,12 +46,8 @@ def command(as_json: bool) -> None:
         return
     own = [("FILE.keras", "Your own saved model"), ("FILE.py:build", "Your own model's code")]
     for section in (
-        Section(
-            "Data sets (--dataset)", [(name, facts["title"]) for name, facts in known["datasets"].items()]
-        ),
-        Section(
-            "Models (--model)", [(name, facts["title"]) for name, facts in known["models"].items()] + own
-        ),
+        Section("Data sets (--dataset)", [(name, facts["title"]) for name, facts in known["datasets"].items()]),
+        Section("Models (--model)", [(name, facts["title"]) for name, facts in known["models"].items()] + own),
         Section("Presets (--config)", [(name, _recipe(preset)) for name, preset in known["presets"].items()]),
         Section("Suites (sweep --suite)", [(", ".join(known["suites"]), "")]),
     ):

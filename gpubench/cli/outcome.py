@@ -79,18 +79,13 @@ def show(result: Result, *, as_json: bool, quiet: bool) -> None:
     for gate in result.gates:
         if not gate.passed:
             value = "not measurable" if gate.value is None else f"{gate.value:.4f}"
-            say(
-                f"Gate failed: {gate.metric.replace('_auc', ' AUC')} is {value}; the minimum is {gate.minimum:g}."
-            )
+            say(f"Gate failed: {gate.metric.replace('_auc', ' AUC')} is {value}; the minimum is {gate.minimum:g}.")
     if result.config.get("log_placement") and result.model:
         say(f"Each operation's device is in {Path(result.run_dir) / LOG_FILE}")
     if result.error:
         say(f"Error: {result.error.message}")
     elif result.status == "interrupted":
-        say(
-            "Interrupted."
-            + (f" Go on with `gpubench train --resume {result.run_dir}`." * (result.mode == "train"))
-        )
+        say("Interrupted." + (f" Go on with `gpubench train --resume {result.run_dir}`." * (result.mode == "train")))
 
 
 def run_and_exit(plan: Plan, *, as_json: bool, quiet: bool) -> NoReturn:
@@ -99,11 +94,11 @@ def run_and_exit(plan: Plan, *, as_json: bool, quiet: bool) -> NoReturn:
     repeats = 1 if plan.resume else config.repeats
     with catching() as caught:
         for repeat in range(repeats):
-            title = f"{Path(config.model).name} on {config.dataset}" + (
-                f" ({repeat + 1}/{repeats})" * (repeats > 1)
-            )
+            title = f"{Path(config.model).name} on {config.dataset}" + (f" ({repeat + 1}/{repeats})" * (repeats > 1))
             results.append(run_shown(plan, group=group, repeat=repeat, title=title, quiet=quiet))
             if is_chief(plan):
+                if repeat and not (as_json or quiet):
+                    click.echo()
                 show(results[-1], as_json=as_json, quiet=quiet)
             elif results[-1].error:
                 say(f"Error: {results[-1].error.message}")

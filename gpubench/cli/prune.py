@@ -37,9 +37,7 @@ def command(
     With both --keep and --older-than, a run that either spares is spared. A live run is never touched.
     """
     if keep is None and older_than is None:
-        raise UsageError(
-            "Say what to spare: --keep N (the newest of each series), --older-than 30d, or both."
-        )
+        raise UsageError("Say what to spare: --keep N (the newest of each series), --older-than 30d, or both.")
     found = history.read_history(folders.runs_dir(runs_dir), tag)
     series = [one.runs for one in all_series(found.results) if tag in (None, one.tag)]
     before = None if older_than is None else datetime.now(UTC) - older_than

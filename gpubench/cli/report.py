@@ -109,9 +109,7 @@ def _render(kind: str, selection: Selection) -> bytes:
 
 def _action_json(selection: Selection) -> str:
     entries = []
-    for series in (
-        one.trend.series for one in standings(selection.results, selection.marks) if not one.ended
-    ):
+    for series in (one.trend.series for one in standings(selection.results, selection.marks) if not one.ended):
         found = list(exports.action_entries(series))
         if not found:
             warn(f"Left out {series.label}: its newest group, {series.nights[-1].group}, has no figures.")

@@ -36,9 +36,7 @@ def _switches(function: Callable[..., Any]) -> Callable[..., Any]:
     """--xla, --no-xla and --xla on,off."""
     for name in reversed(_SWITCHES):
         text = f"{SETTINGS[name].help} Bare, it is on; {flag('no_' + name)} is off."
-        function = click.option(flag(name), is_flag=False, flag_value="on", metavar="[on,off]", help=text)(
-            function
-        )
+        function = click.option(flag(name), is_flag=False, flag_value="on", metavar="[on,off]", help=text)(function)
         function = click.option(flag(f"no_{name}"), is_flag=True, hidden=True)(function)
     return function
 
@@ -95,18 +93,14 @@ def _typed(flags: dict[str, Any]) -> dict[str, Any]:
     for name in _SWITCHES:
         if flags.pop(f"no_{name}"):
             if flags[name] is not None:
-                raise UsageError(
-                    f"{flag(name)} contradicts {flag('no_' + name)}. For both: {flag(name)} on,off."
-                )
+                raise UsageError(f"{flag(name)} contradicts {flag('no_' + name)}. For both: {flag(name)} on,off.")
             flags[name] = "off"
     return given(flags)
 
 
 def _new_sweep(typed: dict[str, Any], suite: str | None, each_gpu: bool) -> tuple[Sweep, Path]:
     above = sweep_axes.parse_table(typed)
-    tables = [
-        sweep_axes.lay(below, above) for below in ([{}] if suite is None else sweep_axes.read_suite(suite))
-    ]
+    tables = [sweep_axes.lay(below, above) for below in ([{}] if suite is None else sweep_axes.read_suite(suite))]
     places = {folders.runs_dir(table.pop("runs_dir", [None])[0]) for table in tables}
     if len(places) > 1:
         raise UsageError(f"{suite}: a suite has one runs_dir. Give it once, above the first [[sweep]].")
@@ -159,11 +153,7 @@ def _print_plan(sweep: Sweep, earlier: Sequence[Result], as_json: bool) -> None:
         return
     runs = [position for position, _ in turns]
     rows = [(*_planned(cell), str(runs.count(position))) for position, cell in enumerate(sweep.cells)]
-    notes = [
-        f"{label_of(cell.axes) or cell.mode} will fail: {cell.problem}"
-        for cell in sweep.cells
-        if cell.problem
-    ]
+    notes = [f"{label_of(cell.axes) or cell.mode} will fail: {cell.problem}" for cell in sweep.cells if cell.problem]
     title = f"Plan: {counted(len(rows), 'cell')}, {counted(len(turns), 'run')}"
     print_section(stdout(), Section(title, rows, ("Cell", "Workload", "Batch", "Runs"), (0, 1), notes))
 

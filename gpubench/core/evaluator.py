@@ -77,9 +77,7 @@ class Evaluator:
             try:
                 outputs.append(self._predictor(self._take(iterator)))
             except StopIteration:
-                raise RunError(
-                    f"The {self._split} data ended early. Did its files change during the run?"
-                ) from None
+                raise RunError(f"The {self._split} data ended early. Did its files change during the run?") from None
         if replicas.total(np.array([len(outputs) < steps], np.float64))[0]:
             raise Interrupted
         table = np.zeros((len(self.positions), self._predictor.network.classes), np.float32)

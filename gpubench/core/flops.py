@@ -23,9 +23,7 @@ def multiply_adds(function: Callable[..., Any], *specs: Any) -> int | None:
         if operation not in needed:
             needed.add(operation)
             pending += [tensor.op for tensor in operation.inputs]
-    if any(
-        operation.type.removeprefix("Stateful").removeprefix("Stateless") in _OPAQUE for operation in needed
-    ):
+    if any(operation.type.removeprefix("Stateful").removeprefix("Stateless") in _OPAQUE for operation in needed):
         return None
     try:
         return sum(map(_count, needed))

@@ -50,18 +50,14 @@ class Board:
             "loss/cross_entropy": sum((b.loss or 0) * b.steps for b in blocks) / sum(b.steps for b in blocks),
             "loss/l2": self._trainer.weight_penalty(),
             "learning_rate": self._trainer.rate_at(step - 1),
-            "examples_per_second": sum(b.examples for b in timed) / sum(b.seconds for b in timed)
-            if timed
-            else None,
+            "examples_per_second": sum(b.examples for b in timed) / sum(b.seconds for b in timed) if timed else None,
         }
         self._scalars(step, values)
         self._pending, self._written_at = [], time.monotonic()
 
     def quality(self, split: str, step: int, scores: Validation | Quality) -> None:
         self.flush()
-        self._scalars(
-            step, {f"{split}/{name}": getattr(scores, name) for name in ("loss", "accuracy", "mean_auc")}
-        )
+        self._scalars(step, {f"{split}/{name}": getattr(scores, name) for name in ("loss", "accuracy", "mean_auc")})
 
 
 class Profiler:

@@ -195,6 +195,4 @@ class Loop:
     def _charge(self, account: str) -> None:
         """Add the time since the mark to one of the record's untimed accounts."""
         start, self._mark = self._mark, self._clock()
-        self.record = structs.replace(
-            self.record, **{account: getattr(self.record, account) + self._mark - start}
-        )
+        self.record = structs.replace(self.record, **{account: getattr(self.record, account) + self._mark - start})

@@ -107,9 +107,7 @@ def build_network(config: RunConfig, task: Task, replicas: Replicas, channel: Ch
 
 def _seed_replicas(model: keras.Model, seed: int, replicas: Replicas) -> None:
     """A layer's random state is mirrored, so every replica would draw the same dropout mask."""
-    states = [
-        variable for variable in model.non_trainable_variables if variable.name == "seed_generator_state"
-    ]
+    states = [variable for variable in model.non_trainable_variables if variable.name == "seed_generator_state"]
     for layer, state in enumerate(states):
         for replica, copy in enumerate(replicas.local(state.value), start=replicas.first):
             copy.assign([np.random.default_rng([seed, layer, replica]).integers(2**31 - 1), 0])

@@ -53,8 +53,7 @@ class Fused:
         self._config, self._variables = config, variables
         count = {"sgd": 0, "momentum": 1, "adam": 2, "rmsprop": 2}[config.optimizer]
         self._slots = [
-            [tf.Variable(tf.zeros(variable.shape), trainable=False) for _ in range(count)]
-            for variable in variables
+            [tf.Variable(tf.zeros(variable.shape), trainable=False) for _ in range(count)] for variable in variables
         ]
 
     @property

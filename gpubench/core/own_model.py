@@ -33,9 +33,7 @@ def shaped_for(model: keras.Model, images: Any) -> Any:
     return images if declared is None or len(declared) == 3 else tf.reshape(images, [-1, *declared])
 
 
-def load(
-    file: OwnModel, config: RunConfig, task: Task, policy: str, channel: Channel
-) -> tuple[Any, Shape, int]:
+def load(file: OwnModel, config: RunConfig, task: Task, policy: str, channel: Channel) -> tuple[Any, Shape, int]:
     """The model, the shape of its images and its count of classes. A task without classes fits any."""
     side = config.image_size or _FREE_SIDE
     shape = (side, side, task.channels or _FREE_CHANNELS)
@@ -49,9 +47,7 @@ def load(
         raise UsageError(f"{file} cannot take images of shape {shape}: {error}") from error
     found = keras.tree.map_structure(lambda output: tuple(output.shape[1:]), outputs)
     if not tf.is_tensor(outputs) or len(found) != 1 or task.classes not in (0, found[0]):
-        raise UsageError(
-            f"{file} returns shape {found} for an image, but the data needs ({task.classes or 'n'},)."
-        )
+        raise UsageError(f"{file} returns shape {found} for an image, but the data needs ({task.classes or 'n'},).")
     if not model.trainable_variables:
         raise UsageError(f"{file} has no trainable weights.")
     _check_outputs(file, model, tf.cast(outputs, tf.float32), config.outputs, task.multi_label)
@@ -72,9 +68,7 @@ def _read(file: OwnModel, shape: Shape, classes: int) -> Any:
     except tf.errors.ResourceExhaustedError:
         raise
     except Exception as error:  # the user's code can raise anything
-        raise UsageError(
-            f"Cannot load the model {file}: {type(error).__name__}: {str(error)[:600]}"
-        ) from error
+        raise UsageError(f"Cannot load the model {file}: {type(error).__name__}: {str(error)[:600]}") from error
     if not isinstance(model, keras.Model):
         raise UsageError(f"{file} returned {type(model).__name__}, not a keras.Model.")
     return model
@@ -102,9 +96,7 @@ def _fitted_input(file: OwnModel, declared: tuple[Any, ...] | None, shape: Shape
         wanted = (declared[0], math.prod(declared[1:]), 1)
         fits = wanted == shape or declared == (math.prod(shape),)
     else:
-        raise UsageError(
-            f"{file} takes inputs of shape {declared}, but the data has images of shape {shape}."
-        )
+        raise UsageError(f"{file} takes inputs of shape {declared}, but the data has images of shape {shape}.")
     if not (fits or free):
         raise UsageError(
             f"{file} takes inputs of shape {declared}, but the data has images of shape {shape}. "
@@ -119,9 +111,7 @@ def _check_outputs(file: OwnModel, model: Any, outputs: Any, declared: str, mult
     in_range = bool(tf.reduce_all((outputs >= 0) & (outputs <= 1)))
     sums_to_one = in_range and bool(tf.reduce_all(abs(tf.reduce_sum(outputs, axis=1) - 1) < 5e-3))
     if declared == "logits" and (sums_to_one or activation == "sigmoid"):
-        raise UsageError(
-            f"{file} returns probabilities, which would be squashed twice. Add --outputs probabilities."
-        )
+        raise UsageError(f"{file} returns probabilities, which would be squashed twice. Add --outputs probabilities.")
     if declared == "probabilities" and not (in_range if multi_label else sums_to_one):
         need = "lie between 0 and 1" if multi_label else "are positive and sum to 1"
         raise UsageError(f"--outputs probabilities needs outputs that {need}; those of {file} do not.")

@@ -47,11 +47,9 @@ def check_all_reduce(replicas: Replicas) -> None:
     own = [expected * (expected == replicas.first + i + 1) for i in range(len(replicas.devices))]
 
     def add(part: Any) -> Any:
-        return tf.distribute.get_replica_context().all_reduce("SUM", [part])[0]
+        return tf.distribute.get_replica_context().all_reduce("SUM", [tf.identity(part)])[0]
 
-    sums = tf.function(lambda parts: replicas.strategy.run(add, (parts,)), autograph=False)(
-        replicas.spread(own)
-    )
+    sums = tf.function(lambda parts: replicas.strategy.run(add, (parts,)), autograph=False)(replicas.spread(own))
     for device, total in zip(replicas.devices, replicas.local(sums), strict=True):
         if lost := sorted({int(value) - 1 for value in expected[total.numpy() != expected]}):
             raise RunError(

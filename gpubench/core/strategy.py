@@ -32,7 +32,7 @@ class Replicas:
     @property
     def first(self) -> int:
         """The number, among all replicas, of this worker's first."""
-        return self.worker_index * len(self.devices)
+        return self.worker_index * self.count // self.workers
 
     @property
     def is_chief(self) -> bool:
@@ -73,9 +73,7 @@ class Replicas:
     def peak_bytes(self) -> int | None:
         if not self.on_gpu:
             return None
-        return max(
-            int(tf.config.experimental.get_memory_info(f"GPU:{i}")["peak"]) for i in range(len(self.devices))
-        )
+        return max(int(tf.config.experimental.get_memory_info(f"GPU:{i}")["peak"]) for i in range(len(self.devices)))
 
 
 def start(job: Job, channel: Channel) -> Replicas:
@@ -94,9 +92,7 @@ def start(job: Job, channel: Channel) -> Replicas:
         communication_options=tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     )
     if strategy.num_replicas_in_sync != job.devices.replicas:
-        raise DeviceError(
-            f"The cluster has {strategy.num_replicas_in_sync} replicas, not {job.devices.replicas}."
-        )
+        raise DeviceError(f"The cluster has {strategy.num_replicas_in_sync} replicas, not {job.devices.replicas}.")
     return Replicas(strategy, job.devices.kind == "gpu", job.devices.workers, job.worker_index)
 
 
@@ -105,7 +101,6 @@ def configure(job: Job) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(config.intra_op_threads)
     tf.config.threading.set_inter_op_parallelism_threads(config.inter_op_threads)
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
-    tf.config.optimizer.set_experimental_options(dict.fromkeys(job.rules.get("grappler_off", ()), False))
     tf.debugging.set_log_device_placement(config.log_placement)
 
 

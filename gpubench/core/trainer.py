@@ -20,16 +20,17 @@ from gpubench.storage.arrays import Arrays, prefixed, under
 class Trainer:
     """Holds the optimizer and the loss scale. Traced once: steps and counts are passed as tensors."""
 
-    def __init__(self, network: Network, replicas: Replicas, feed: Feed, lr_drop_steps: list[int]) -> None:
+    def __init__(
+        self, network: Network, replicas: Replicas, feed: Feed, lr_drop_steps: list[int], executor: str = "DEFAULT"
+    ) -> None:
+        self._executor = "" if executor == "DEFAULT" else executor
         self.network, self.replicas, self.feed = network, replicas, feed
         self._config, self._drops = network.config, lr_drop_steps
         self._variables = network.model.trainable_variables
         self._decayed = _decayed(network)
         with replicas.strategy.scope():
             self._optimizer = build_optimizer(self._config, self._variables)
-        self._scale = (
-            loss_scale.initial(self._config.loss_scale) if self._config.precision == "fp16" else None
-        )
+        self._scale = loss_scale.initial(self._config.loss_scale) if self._config.precision == "fp16" else None
         # XLA compiles the forward and backward pass alone: that is the same at every device count.
         self._gradients: Callable[..., Any] = self.gradients
         if self._config.xla:
@@ -39,7 +40,8 @@ class Trainer:
     def run_block(self, first_step: int, steps: int) -> float:
         """Returns this worker's share of the sum of the steps' losses, once the devices have finished."""
         bounds = tf.constant(first_step), tf.constant(first_step + steps)
-        loss, self._scale = self._block(self.feed.source, *bounds, self._scale)
+        with tf.experimental.function_executor_type(self._executor):
+            loss, self._scale = self._block(self.feed.source, *bounds, self._scale)
         self.replicas.wait()
         return float(loss)
 
@@ -54,9 +56,7 @@ class Trainer:
         decayed = [variable for variable in self._variables if id(variable) in self._decayed]
         return self._config.weight_decay * sum(float(tf.nn.l2_loss(variable.value)) for variable in decayed)
 
-    def _steps(
-        self, source: Any, first: Any, stop: Any, scale: LossScale | None
-    ) -> tuple[Any, LossScale | None]:
+    def _steps(self, source: Any, first: Any, stop: Any, scale: LossScale | None) -> tuple[Any, LossScale | None]:
         def body(step: Any, total: Any, state: Any) -> tuple[Any, Any, Any]:
             loss, state = self._step(self.feed.next(source), step, state or None)
             return step + 1, total + loss, state or ()
@@ -97,9 +97,7 @@ class Trainer:
             if scale is not None:
                 objective *= scale
         gradients = []
-        for gradient, variable in zip(
-            tape.gradient(objective, self._variables), self._variables, strict=True
-        ):
+        for gradient, variable in zip(tape.gradient(objective, self._variables), self._variables, strict=True):
             gradient = tf.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient)
             if scale is not None:
                 gradient /= scale
@@ -111,9 +109,7 @@ class Trainer:
     def snapshot(self) -> Arrays:
         """All that training needs to go on. Every worker must call it together."""
         shared, own, optimizer = self._state()
-        scale = (
-            {name: np.array(value) for name, value in self._scale._asdict().items()} if self._scale else {}
-        )
+        scale = {name: np.array(value) for name, value in self._scale._asdict().items()} if self._scale else {}
         return {
             **prefixed("model", weights.read(shared)),
             **prefixed("replicas", weights.read_each(own, self.replicas)),
@@ -140,7 +136,5 @@ def _decayed(network: Network) -> set[int]:
     if not network.config.weight_decay:
         return set()
     norms = [layer for layer in leaves(network.model) if isinstance(layer, keras.layers.BatchNormalization)]
-    spared = (
-        [] if network.config.decay_batch_norm else [id(weight) for layer in norms for weight in layer.weights]
-    )
+    spared = [] if network.config.decay_batch_norm else [id(weight) for layer in norms for weight in layer.weights]
     return {id(variable) for variable in network.model.trainable_variables}.difference(spared)

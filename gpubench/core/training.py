@@ -52,18 +52,14 @@ class Training:
         job, validator = self._job, self._validator
         assert validator and job.dataset and job.length.steps_per_epoch
         with weights.averaged_statistics(self._model, self._replicas):
-            quality = score(
-                validator.logits(), validator.labels, job.dataset.classes, split="valid", intervals=False
-            )
+            quality = score(validator.logits(), validator.labels, job.dataset.classes, split="valid", intervals=False)
             cycle = Validation(
                 epoch=record.steps / job.length.steps_per_epoch,
                 step=record.steps,
                 train_seconds=record.warmup_seconds + sum(block.seconds for block in record.blocks),
                 train_loss=record.cycle.loss_sum / record.cycle.steps,
                 lr=self._trainer.rate_at(record.steps - 1),
-                examples_per_second=record.cycle.examples / record.cycle.seconds
-                if record.cycle.seconds
-                else None,
+                examples_per_second=record.cycle.examples / record.cycle.seconds if record.cycle.seconds else None,
                 loss=quality.loss,
                 accuracy=quality.accuracy,
                 mean_auc=quality.mean_auc,
@@ -77,9 +73,7 @@ class Training:
         """Keep the weights if they are the best so far, and note whether the target is reached."""
         config, metric = self._job.config, self._job.task.metric
         value = getattr(cycle, metric) or 0.0
-        if config.keep_best and all(
-            value > (getattr(earlier, metric) or 0.0) for earlier in record.validation
-        ):
+        if config.keep_best and all(value > (getattr(earlier, metric) or 0.0) for earlier in record.validation):
             self.best = weights.read(weights.named(self._model.weights))
             record = structs.replace(record, best_step=cycle.step)
         if config.stop_at is None:

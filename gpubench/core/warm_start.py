@@ -38,9 +38,7 @@ def warm_start(model: Any, path: Path) -> None:
             arrays = _from_keras(path, model, body, everything)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is damaged or holds no weights for this model ({error}).") from error
-    wanted = {
-        name: variable for name, variable in everything.items() if name in arrays or name not in in_head
-    }
+    wanted = {name: variable for name, variable in everything.items() if name in arrays or name not in in_head}
     weights.write(wanted, arrays, path)
 
 
@@ -75,16 +73,14 @@ def _from_keras(path: Path, model: Any, body: list[Any], everything: dict[str, A
             source = io.BytesIO(archive.read("model.weights.h5"))
     with h5py.File(source, "r") as file:
         root = file.get("model_weights", file)
-        stored = [
-            own for own in (_legacy(root) if "layer_names" in root.attrs else _current(root, model)) if own
-        ]
+        stored = [own for own in (_legacy(root) if "layer_names" in root.attrs else _current(root, model)) if own]
     if len(stored) - len(body) not in (0, 1):  # with or without a head
         raise UsageError(
             f"The weights in {path} do not fit: they are for {len(stored)} layers, and the model has "
             f"{len(body)} before its head."
         )
     names = {id(variable): name for name, variable in everything.items()}
-    arrays = {}
+    arrays: Arrays = {}
     for layer, values in zip(body, stored, strict=False):
         if len(values) != len(layer.weights):
             raise UsageError(

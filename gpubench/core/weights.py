@@ -29,9 +29,7 @@ def write(variables: dict[str, Any], arrays: Arrays, source: object) -> None:
         needed = tuple(variables[name].shape) if name in variables else "nothing"
         found = arrays[name].shape if name in arrays else "nothing"
         if needed != found:
-            raise UsageError(
-                f"The weights in {source} do not fit: for {name} the model has {needed}, they {found}."
-            )
+            raise UsageError(f"The weights in {source} do not fit: for {name} the model has {needed}, they {found}.")
     for name, variable in variables.items():
         variable.assign(arrays[name])
 

@@ -1,5 +1,6 @@
 """The worker process: read a job from stdin, load TensorFlow, run the job, report through a pipe."""
 
+import gc
 import importlib
 import sys
 import time
@@ -18,10 +19,13 @@ _UNUSED = ("pandas", "sklearn", "scipy", "matplotlib", "jax", "torch", "IPython"
 def import_tensorflow(keep: tuple[str, ...] = ()) -> None:
     hidden = [name for name in _UNUSED if name not in sys.modules and name not in keep]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()  # the import makes a million objects and no garbage, and each collection walks them all
     try:
         importlib.import_module("tensorflow")
         importlib.import_module("keras")
     finally:
+        gc.freeze()
+        gc.enable()
         for name in hidden:
             del sys.modules[name]
 

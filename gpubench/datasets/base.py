@@ -59,8 +59,4 @@ class DatasetSpec:
     @property
     def stored_shape(self) -> tuple[int, int, int] | None:
         """Of a picture in the pack. Pictures that are framed by a box keep their own sizes, and have none."""
-        return (
-            None
-            if self.framing == "box"
-            else self.pack_shape or (self.image_size, self.image_size, self.channels)
-        )
+        return None if self.framing == "box" else self.pack_shape or (self.image_size, self.image_size, self.channels)

@@ -160,9 +160,7 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster | None:
             f"gives {sum(counts)} on {len(counts)}"
         )
     port = _first_port(env, max(counts))
-    addresses = [
-        f"{host}:{port + i}" for host, count in zip(hosts, counts, strict=True) for i in range(count)
-    ]
+    addresses = [f"{host}:{port + i}" for host, count in zip(hosts, counts, strict=True) for i in range(count)]
     if env.get("SLURM_NODEID") and env.get("SLURM_LOCALID"):
         # Under --distribution=cyclic, ranks do not run host by host; these two always say where a task is.
         node = _whole_number(env, "SLURM_NODEID", len(hosts))

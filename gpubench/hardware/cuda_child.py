@@ -19,9 +19,7 @@ def ask(env: Mapping[str, str], *question: str) -> dict[str, Any]:
     """The child's answer, or {"unanswered": why}."""
     command = [sys.executable, "-I", "-S", __file__, *question]
     try:
-        child = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS
-        )
+        child = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return {"unanswered": f"no answer in {TIMEOUT_SECONDS} seconds"}
     except OSError as error:

@@ -162,9 +162,7 @@ def _libraries(facts: Facts) -> Iterator[Finding]:
         return
     if error := unloadable.pop("libcuda.so.1", None):
         fix = "Reinstall the driver; in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility."
-        yield Finding(
-            "cuda-library", "failed", f"The driver's libcuda.so.1 will not load: {_gist(error)}", fix
-        )
+        yield Finding("cuda-library", "failed", f"The driver's libcuda.so.1 will not load: {_gist(error)}", fix)
     if unloadable:
         seen = f"{', '.join(unloadable)} will not load: {_gist(next(iter(unloadable.values())))}"
         yield Finding("cuda-library", "failed", seen, f"Run `{_INSTALL}` in gpubench's environment.")

@@ -105,9 +105,7 @@ class Sampler:
         if sample is not None:
             guarded(self._reasons, "file", lambda: _append(self._path, msgspec.json.encode(sample)))
 
-    def summary(
-        self, stretches: Sequence[tuple[float, float]], examples: int | None
-    ) -> tuple[Resources, list[Notice]]:
+    def summary(self, stretches: Sequence[tuple[float, float]], examples: int | None) -> tuple[Resources, list[Notice]]:
         """Once stopped. `stretches` are Unix times; `examples` are those that this host did within them."""
         timed = usage.Timed(stretches)
         spots, spans = timed.weigh(self._series.spots), timed.weigh(self._series.spans)

@@ -25,7 +25,7 @@ class Family:
     preset: str  # the recipe that it trains by where a pair has no preset
     # From normalised images to the features that the head reads, built from the kit's layers.
     body: Callable[[Kit, Tensor, Variant], Tensor]
-    convolutional: bool = True
+    dense_width: int | None = None  # of the first layer, in a family without convolutions
     smallest_image: int = 1
     check_depth: Callable[[int], None] | None = None
     weights: str = "none"  # the default for real data

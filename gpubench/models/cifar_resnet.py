@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 def check_depth(depth: int) -> None:
     if depth < 8 or depth % 6 != 2:
         below = max(8, depth - (depth - 2) % 6)
-        raise UsageError(
-            f"A CIFAR ResNet has depth 6n+2, not {depth}. Try cifar-resnet{below} or {below + 6}."
-        )
+        raise UsageError(f"A CIFAR ResNet has depth 6n+2, not {depth}. Try cifar-resnet{below} or {below + 6}.")
 
 
 def body(kit: Kit, x: Tensor, variant: Variant) -> Tensor:

@@ -16,6 +16,4 @@ def body(kit: Kit, x: Tensor, variant: Variant) -> Tensor:
     return kit.dropout(kit.dense(x, 128, "dense", "relu"), 0.5)
 
 
-FAMILY = Family(
-    name="cnn", title="Two convolutions and a dense layer", preset="mnist-cnn", body=body, smallest_image=6
-)
+FAMILY = Family(name="cnn", title="Two convolutions and a dense layer", preset="mnist-cnn", body=body, smallest_image=6)

@@ -15,6 +15,4 @@ def body(kit: Kit, x: Tensor, variant: Variant) -> Tensor:
     return kit.dropout(kit.dense(x, 32, "dense2", "relu"), 0.1)
 
 
-FAMILY = Family(
-    name="dnn", title="Two dense layers with dropout", preset="cifar10-dnn", body=body, convolutional=False
-)
+FAMILY = Family(name="dnn", title="Two dense layers with dropout", preset="cifar10-dnn", body=body, dense_width=256)

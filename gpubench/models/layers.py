@@ -17,8 +17,6 @@ class FusedBatchNormalization(layers.BatchNormalization):
     """Keras' weights and arithmetic, through the single kernel that Keras 3 never calls."""
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        flat = inputs.shape.rank == 2
-        x = tf.reshape(inputs, [-1, 1, 1, inputs.shape[1]]) if flat else inputs
         training = bool(training and self.trainable)
         mean, variance = self.moving_mean.value, self.moving_variance.value
         if training:
@@ -26,7 +24,7 @@ class FusedBatchNormalization(layers.BatchNormalization):
             count = math.prod(inputs.shape) // inputs.shape[self.axis]
             unbias = count / max(count - 1, 1)
         outputs = tf.raw_ops.FusedBatchNormV3(
-            x=x,
+            x=inputs,
             scale=self.gamma.value,
             offset=self.beta.value,
             mean=mean,
@@ -39,7 +37,7 @@ class FusedBatchNormalization(layers.BatchNormalization):
         if training:
             mean.assign(outputs.batch_mean, read_value=False)
             variance.assign(outputs.batch_variance * (1 / unbias), read_value=False)
-        return tf.reshape(outputs.y, [-1, inputs.shape[1]]) if flat else outputs.y
+        return outputs.y
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,7 @@ class Kit:
     data_format: str = "channels_last"
     fused: bool = True
 
-    def build(
-        self, family: Family, variant: Variant, input_shape: tuple[int, ...], classes: int
-    ) -> keras.Model:
+    def build(self, family: Family, variant: Variant, input_shape: tuple[int, ...], classes: int) -> keras.Model:
         """Channels-last images in, float32 logits out."""
         images = x = keras.Input(input_shape)
         if self.data_format == "channels_first":
@@ -82,7 +78,8 @@ class Kit:
         return layers.Conv2D(filters, size, activation="relu", data_format=self.data_format, name=name)(x)
 
     def batch_norm(self, x: Tensor, name: str, epsilon: float = 1e-5) -> Tensor:
-        kind = FusedBatchNormalization if self.fused else layers.BatchNormalization
+        # On flat features the kernel is no faster than the plain operations.
+        kind = FusedBatchNormalization if self.fused and len(x.shape) == 4 else layers.BatchNormalization
         return kind(axis=self._axis(x), momentum=BATCH_NORM_MOMENTUM, epsilon=epsilon, name=name)(x)
 
     def dense(self, x: Tensor, units: int, name: str, activation: str | None = None) -> Tensor:

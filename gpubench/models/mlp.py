@@ -15,6 +15,4 @@ def body(kit: Kit, x: Tensor, variant: Variant) -> Tensor:
     return kit.dense(kit.dense(x, 50, "dense1"), 50, "dense2")
 
 
-FAMILY = Family(
-    name="mlp", title="Batch norm and two dense layers", preset="mnist-mlp", body=body, convolutional=False
-)
+FAMILY = Family(name="mlp", title="Batch norm and two dense layers", preset="mnist-mlp", body=body, dense_width=50)

@@ -24,8 +24,7 @@ BLOCKS = {
 def check_depth(depth: int) -> None:
     if depth not in BLOCKS:
         raise UsageError(
-            f"There is no resnet{depth}. Depths are {', '.join(map(str, BLOCKS))}; "
-            "cifar-resnetN has any depth 6n+2."
+            f"There is no resnet{depth}. Depths are {', '.join(map(str, BLOCKS))}; cifar-resnetN has any depth 6n+2."
         )
 
 

@@ -128,9 +128,7 @@ def print_comparisons(
         print_line(console, "Settings, versions and hardware are the same.")
     for name, alone in (("A", matches.only_a), ("B", matches.only_b)):
         if alone:
-            print_section(
-                console, Section(f"In {name}, with no single match", notes=[one.label for one in alone])
-            )
+            print_section(console, Section(f"In {name}, with no single match", notes=[one.label for one in alone]))
     if len(compared) > 1:
         counts = Counter(one.verdict for one in compared)
         print_line(console, ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".")

@@ -90,9 +90,7 @@ def _flops(diagnosis: Diagnosis) -> Section:
         ("Matrix-multiply ceiling", _scaled(flops.ceiling_per_second, "FLOP/s")),
     ]
     above = (flops.share_of_ceiling or 0) > 1
-    note = (
-        "Above the ceiling: kernels such as Winograd's skip some counted work, or the ceiling was disturbed."
-    )
+    note = "Above the ceiling: kernels such as Winograd's skip some counted work, or the ceiling was disturbed."
     return Section("Arithmetic", rows, notes=[note] if above else [])
 
 
@@ -107,8 +105,6 @@ def _verdict(diagnosis: Diagnosis) -> Section:
     rows = [("Why", diagnosis.reason)]
     if diagnosis.max_gain is not None:
         rate = number(diagnosis.max_gain * diagnosis.rates["together"].examples_per_second)
-        rows.append(
-            ("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), {_CURES[diagnosis.verdict]}.")
-        )
+        rows.append(("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), {_CURES[diagnosis.verdict]}."))
     notes = [warning.message for warning in diagnosis.warnings]
     return Section(f"Verdict: {diagnosis.verdict}", rows, notes=notes)

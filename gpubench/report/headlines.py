@@ -35,9 +35,7 @@ def run_headlines(result: Result) -> list[Headline]:
             found.append(Headline("Mean AUC", style.score(scores.mean_auc), mean_auc_detail(scores) + where))
     if target := result.target:
         taken = style.duration(target.seconds) if target.reached else "not reached"
-        found.append(
-            Headline("Time to quality", taken, f"validation {METRICS[target.metric]} {target.value:g}")
-        )
+        found.append(Headline("Time to quality", taken, f"validation {METRICS[target.metric]} {target.value:g}"))
     if peak := result.resources.tensorflow_peak_bytes:
         found.append(Headline("Peak GPU memory", style.size(peak), "by TensorFlow's allocator"))
     elif peak := result.resources.peak_rss_bytes:
@@ -50,16 +48,12 @@ def _speed(result: Result) -> list[Headline]:
     if result.throughput:
         scatter = spread(result.blocks)
         detail = f"± {style.percent(scatter.relative)} {scatter.label}" if scatter else ""
-        found.append(
-            Headline("Training examples/s", style.number(result.throughput.examples_per_second), detail)
-        )
+        found.append(Headline("Training examples/s", style.number(result.throughput.examples_per_second), detail))
         batch = f"global batch {result.batch.global_:,}" if result.batch else ""
         found.append(Headline("Step time", style.duration(step_seconds(result.blocks)), batch))
     elif result.inference:
         latency = f"median batch latency {style.duration(result.inference.latency_median_seconds)}"
-        found.append(
-            Headline("Inference examples/s", style.number(result.inference.examples_per_second), latency)
-        )
+        found.append(Headline("Inference examples/s", style.number(result.inference.examples_per_second), latency))
     return found
 
 

@@ -63,9 +63,7 @@ def time_to_quality(result: Result) -> Section:
         return Section("")
     rows = {"Target": f"validation {METRICS[target.metric]} {target.value:g}"}
     if target.reached:
-        rows["Reached"] = (
-            f"after {style.duration(target.seconds)} of training, at step {style.count(target.steps)}"
-        )
+        rows["Reached"] = f"after {style.duration(target.seconds)} of training, at step {style.count(target.steps)}"
     else:
         seen = [value for cycle in result.validation if (value := getattr(cycle, target.metric)) is not None]
         rows["Not reached"] = f"the best was {style.score(max(seen))}" if seen else "nothing was validated"
@@ -78,13 +76,9 @@ def is_partial(scores: Quality) -> bool:
 
 def scope(result: Result, scores: Quality) -> str:
     """What a score covers, such as "500 of 10,000 test examples (partial)"."""
-    labels = [
-        label for label, holds in (("partial", is_partial(scores)), ("subset", result.data.subset)) if holds
-    ]
+    labels = [label for label, holds in (("partial", is_partial(scores)), ("subset", result.data.subset)) if holds]
     total = f" of {scores.split_examples:,}" if is_partial(scores) else ""
-    return f"{scores.examples:,}{total} {scores.split} examples" + (
-        f" ({', '.join(labels)})" if labels else ""
-    )
+    return f"{scores.examples:,}{total} {scores.split} examples" + (f" ({', '.join(labels)})" if labels else "")
 
 
 def mean_auc_detail(scores: Quality) -> str:
@@ -100,9 +94,7 @@ def mean_auc_detail(scores: Quality) -> str:
 def quality(result: Result, scores: Quality) -> Section:
     figures = {"Accuracy": scores.accuracy, "Top-5 accuracy": scores.top5_accuracy, "Loss": scores.loss}
     rows = {name: style.score(value) for name, value in figures.items() if value is not None}
-    rows["Mean AUC"] = style.score(scores.mean_auc) + (
-        f" ({mean_auc_detail(scores)})" if scores.classes else ""
-    )
+    rows["Mean AUC"] = style.score(scores.mean_auc) + (f" ({mean_auc_detail(scores)})" if scores.classes else "")
     aucs = [entry.auc for entry in scores.classes if entry.auc is not None]
     if len(scores.classes) > MOST_CLASSES and aucs:
         summary = {"lowest": min(aucs), "median": median(aucs), "highest": max(aucs)}

@@ -40,9 +40,7 @@ class Part:
     series: Sequence[history.Standing] = ()
 
 
-def outline(
-    results: Sequence[Result], marks: Sequence[Mark], *, as_history: bool, in_full: bool
-) -> list[Part]:
+def outline(results: Sequence[Result], marks: Sequence[Mark], *, as_history: bool, in_full: bool) -> list[Part]:
     """`results` are oldest first. `in_full` is for a page with room: every class, epoch and newest group."""
     groups = grouped(results, lambda result: result.group)
     if len(groups) <= (1 if as_history else MOST_GROUPS):
@@ -88,18 +86,14 @@ def _capped(lines: Sequence[str]) -> list[str]:
     """Errors before warnings, and no more than a reader will read."""
     ordered = sorted(lines, key=lambda line: not line.startswith("Error"))
     more = len(lines) - MOST_TROUBLE
-    return ordered[:MOST_TROUBLE] + (
-        [f"And {more:,} more; `gpubench report RUN` shows a run's."] if more > 0 else []
-    )
+    return ordered[:MOST_TROUBLE] + ([f"And {more:,} more; `gpubench report RUN` shows a run's."] if more > 0 else [])
 
 
 def _repeats(runs: Sequence[Result], example: Result, in_full: bool) -> Part:
     return Part(
         title=f"{workload_title(example)}, {len(runs)} repeats",
         subtitle=_subtitle(runs, f"group {example.group}"),
-        trouble=_capped(
-            [line for place, run in enumerate(runs, 1) for line in trouble(run, f" in run {place}")]
-        ),
+        trouble=_capped([line for place, run in enumerate(runs, 1) for line in trouble(run, f" in run {place}")]),
         headlines=repeat_headlines(runs),
         sections=[*([] if in_full else [conditions(example)]), *repeat_sections(runs)],
     )

@@ -31,11 +31,7 @@ def scores_across(results: Sequence[Result], metric: str) -> list[float]:
 def outcome(result: Result) -> str:
     if result.status == "ok":
         return "ok" if all(gate.passed for gate in result.gates) else "gate failed"
-    return (
-        f"{result.status}: {result.error.kind}"
-        if result.status == "failed" and result.error
-        else result.status
-    )
+    return f"{result.status}: {result.error.kind}" if result.status == "failed" and result.error else result.status
 
 
 def _each(results: Sequence[Result]) -> Section:
@@ -79,13 +75,9 @@ def _together(results: Sequence[Result]) -> Section:
     if score := mlperf_score(results):
         rows["MLPerf score"] = f"none: {score.missed} of {score.runs} runs missed the target; at most one may"
         if score.seconds is not None:
-            rows["MLPerf score"] = (
-                f"{style.duration(score.seconds)} to the target, {style.number(score.steps)} steps"
-            )
+            rows["MLPerf score"] = f"{style.duration(score.seconds)} to the target, {style.number(score.steps)} steps"
             miss = " One run missed the target and counts as the slowest." if score.missed else ""
             notes.append(f"MLPerf's score is the mean without the fastest and the slowest run.{miss}")
     if len(sound) < len(results):
-        notes.append(
-            f"Rate and quality leave out {style.counted(len(results) - len(sound), 'unfinished run')}."
-        )
+        notes.append(f"Rate and quality leave out {style.counted(len(results) - len(sound), 'unfinished run')}.")
     return style.pairs(f"Across {style.counted(len(sound), 'process')}", rows, notes)

@@ -40,9 +40,7 @@ def write_sheet(path: Path, title: str, samples: Sequence[tuple[Image.Image, Seq
 
 
 def _caption(names: Sequence[str]) -> list[str]:
-    lines = [
-        line for name in names or ["(none)"] for line in textwrap.wrap(printable(name), _LINE_CHARACTERS)
-    ]
+    lines = [line for name in names or ["(none)"] for line in textwrap.wrap(printable(name), _LINE_CHARACTERS)]
     return lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], "..."]
 
 

@@ -134,11 +134,7 @@ def _optimizer(result: Result) -> str:
     return _listed(
         [
             config.get("optimizer"),
-            *(
-                f"{name} {value:.4g}"
-                for name, value in rates.items()
-                if value and isinstance(value, float | int)
-            ),
+            *(f"{name} {value:.4g}" for name, value in rates.items() if value and isinstance(value, float | int)),
             "seed" in config and f"seed {config['seed']}",
         ]
     )
@@ -167,14 +163,10 @@ def speed(result: Result) -> Section:
     if total := result.throughput:
         rows["Training"] = style.measure(total.examples_per_second, "examples/s")
         if scatter := spread(result.blocks):
-            rows["Spread"] = (
-                f"± {style.percent(scatter.relative)} over {scatter.blocks} blocks, {scatter.label}"
-            )
+            rows["Spread"] = f"± {style.percent(scatter.relative)} over {scatter.blocks} blocks, {scatter.label}"
         rows["Step time"] = style.duration(step_seconds(result.blocks))
         steps = sum(block.steps for block in result.blocks)
-        rows["Timed"] = (
-            f"{steps:,} of {style.counted(result.steps or steps, 'step')}, {total.examples:,} examples"
-        )
+        rows["Timed"] = f"{steps:,} of {style.counted(result.steps or steps, 'step')}, {total.examples:,} examples"
         if result.status != "ok":
             notes.append("The run did not finish: these figures cover only what it had done.")
     if result.skipped_steps is not None:
@@ -221,8 +213,7 @@ def resources(result: Result) -> list[Section]:
         ),
         "GPU memory": used.tensorflow_peak_bytes
         and f"{style.size(used.tensorflow_peak_bytes)} at TensorFlow's peak, on the fullest GPU",
-        "Efficiency": used.examples_per_joule
-        and style.measure(used.examples_per_joule, "examples per joule"),
+        "Efficiency": used.examples_per_joule and style.measure(used.examples_per_joule, "examples per joule"),
     }
     # A CPU run has no energy to miss.
     wanted = ("peak_rss_bytes", "cpu_percent", *(["examples_per_joule"] if used.gpus else []))

@@ -132,9 +132,7 @@ def print_section(console: Console, section: Section) -> None:
 
 def _table(console: Console, section: Section) -> Table:
     box = _ASCII_BOX if console.options.ascii_only else _LINE_BOX
-    table = Table(
-        box=box, show_header=bool(section.headers), show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
-    )
+    table = Table(box=box, show_header=bool(section.headers), show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column, header in enumerate(section.headers):
         justify: JustifyMethod = "left" if section.is_text(column) else "right"
         table.add_column(Text(safe(console, header)), justify=justify, overflow="fold", header_style="cyan")

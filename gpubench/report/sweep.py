@@ -42,9 +42,7 @@ def sweep_sections(summary: SweepSummary) -> list[Section]:
         sections.append(_gaps(summary.gaps))
     if summary.cards:
         sections += [_card_rates(summary.cards), _card_facts(summary.cards)]
-    reasons = [
-        (row.label, failure.message) for row in summary.rows for failure in dict.fromkeys(row.failures)
-    ]
+    reasons = [(row.label, failure.message) for row in summary.rows for failure in dict.fromkeys(row.failures)]
     if reasons:
         sections.append(Section("Failures", reasons))
     if summary.notices:
@@ -185,9 +183,7 @@ def _card_facts(cards: Sequence[Card]) -> Section:
         (
             uuid,
             gpu.bus_id or MISSING,
-            f"gen{gpu.pcie_generation} x{gpu.pcie_width}"
-            if gpu.pcie_generation and gpu.pcie_width
-            else MISSING,
+            f"gen{gpu.pcie_generation} x{gpu.pcie_width}" if gpu.pcie_generation and gpu.pcie_width else MISSING,
             _whole(gpu.power_limit_watts, " W"),
         )
         for uuid, gpu in {card.row.cell[CARD]: card.gpu for card in cards}.items()

@@ -27,16 +27,12 @@ def place(asked: dict[str, Any]) -> Placement:
     cpu_replicas, local_workers = asked.get("cpu_replicas", 1), asked.get("local_workers", 1)
     cluster = from_environment(os.environ)
     if cluster and local_workers > 1:
-        raise UsageError(
-            f"--local-workers starts its own cluster, but {cluster.source} describes one already."
-        )
+        raise UsageError(f"--local-workers starts its own cluster, but {cluster.source} describes one already.")
     workers = len(cluster.addresses) if cluster else local_workers
     count = str(asked.get("gpus", "auto")).lower()
     if cpu_replicas > 1:
         if workers > 1:
-            raise UsageError(
-                "--cpu-replicas needs a single worker: in a cluster a CPU worker is one replica."
-            )
+            raise UsageError("--cpu-replicas needs a single worker: in a cluster a CPU worker is one replica.")
         if count not in ("auto", "cpu", "0") or "gpu_ids" in asked:
             raise UsageError("--cpu-replicas runs on the CPU, so it cannot go with a choice of GPUs.")
         count = "cpu"
@@ -56,9 +52,7 @@ def place(asked: dict[str, Any]) -> Placement:
         gpus = _share_of_host(gpus, cluster)
     replicas = len(gpus) * (workers if cluster else 1)
     name = " + ".join(sorted(Counter(gpu.name for gpu in gpus)))
-    devices = Devices(
-        kind="gpu", name=name, uuids=[gpu.uuid for gpu in gpus], replicas=replicas, workers=workers
-    )
+    devices = Devices(kind="gpu", name=name, uuids=[gpu.uuid for gpu in gpus], replicas=replicas, workers=workers)
     return Placement(devices, inventory, gpus, cluster, notices)
 
 

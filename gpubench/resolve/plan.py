@@ -70,9 +70,7 @@ def complete(mode: str, asked: Settings, typed: Settings, source: Result | None 
     devices = placement.devices
     own_model = own.parse(asked["model"])
     family = None if own_model else models.find(asked["model"])[0]
-    convolutional = family is None or family.convolutional
     values = {
-        **tuning.defaults(devices.kind, convolutional, asked),
         **_data_defaults(asked["dataset"]),
         "weights": family.weights if family and mode == "train" else "none",
         **({"data_format": "channels_last"} if own_model else {}),
@@ -80,6 +78,9 @@ def complete(mode: str, asked: Settings, typed: Settings, source: Result | None 
         **_batch(asked, typed, devices.replicas),
         **chosen_folders(asked),
     }
+    channels = 0 if own_model else datasets.spec(asked["dataset"]).channels
+    step = tuning.step_kind(family, values["batch_size"] * values.get("image_size", 0) ** 2 * channels, devices)
+    values = tuning.defaults(devices, step, asked) | values
     if mode != "eval":
         values.update(_rate(asked, values["global_batch_size"], devices.replicas))
     config = RunConfig(mode=mode, **values)
@@ -91,18 +92,15 @@ def complete(mode: str, asked: Settings, typed: Settings, source: Result | None 
         requested={name: value for name, value in asked.items() if name not in _NOT_REPLAYED},
         placement=placement,
         model_identity=own_model.identity() if own_model else config.model,
-        rules=tuning.unflagged(devices.kind, convolutional),
+        rules=tuning.unflagged(devices, step, asked),
         source=source,
     )
 
 
 def _with_absolute_paths(asked: Settings) -> Settings:
     """So that a replay, a resume or an `eval` finds the same files from any directory."""
-    paths = {name: asked[name] for name in ("data_dir", "benchmark_log_dir") if name in asked}
-    if (
-        asked.get("weights", "none") not in ("none", "imagenet")
-        and Path(asked["weights"]).expanduser().exists()
-    ):
+    paths: Settings = {name: asked[name] for name in ("data_dir", "benchmark_log_dir") if name in asked}
+    if asked.get("weights", "none") not in ("none", "imagenet") and Path(asked["weights"]).expanduser().exists():
         paths["weights"] = asked["weights"]
     absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
     return {**asked, **absolute, "model": str(own.parse(asked["model"]) or asked["model"])}
@@ -185,7 +183,7 @@ def _check_combinations(config: RunConfig, typed: Settings) -> None:
             raise UsageError(f"--loss-scale is for --precision fp16, and this run is {config.precision}.")
     profile_steps(config)
     for name in ("min_accuracy", "min_auc", "keep_best", "stop_at", "eval_examples"):
-        if config.no_eval and getattr(config, name) not in (None, False):
+        if config.no_eval and getattr(config, name) is not getattr(RunConfig, name):
             raise UsageError(f"{flag(name)} needs scoring, which --no-eval turns off.")
     if config.eval_every == 0 and (config.keep_best or config.stop_at):
         raise UsageError("--keep-best and --stop-at need validation, which --eval-every 0 turns off.")
@@ -211,7 +209,5 @@ def profile_steps(config: RunConfig) -> tuple[int, int] | None:
         return None
     match = re.fullmatch(r"(\d+):(\d+)", config.profile)
     if not match or int(match[1]) >= int(match[2]):
-        raise UsageError(
-            f"--profile takes two steps, the first lower, such as 20:25; not {config.profile!r}."
-        )
+        raise UsageError(f"--profile takes two steps, the first lower, such as 20:25; not {config.profile!r}.")
     return int(match[1]), int(match[2])

@@ -40,19 +40,18 @@ def checked(settings: Mapping[str, Any], where: str | None = None) -> Settings:
 def read_preset(path: Path) -> Settings:
     settings = checked(read_toml(path), str(path))
     if "config" in settings:
-        raise UsageError(
-            f"{path}: a preset cannot name another. It builds on its data set's and model's recipe."
-        )
+        raise UsageError(f"{path}: a preset cannot name another. It builds on its data set's and model's recipe.")
     return settings
 
 
 def merge(mode: str, flags: Settings) -> Settings:
     """All that was asked for, with `config` naming where the recipe came from."""
     name = flags.get("config")
+    user: Settings = {}
     if name in shipped():
-        recipe, user = name, {}
+        recipe = name
     else:
-        user, complete = _read_users(name) if name else ({}, False)
+        user, complete = _read_users(name, folders.runs_dir(flags.get("runs_dir"))) if name else ({}, False)
         recipe = None if complete else _implied_preset({**user, **flags})
     merged = _lay({}, read_preset(shipped()[recipe])) if recipe else {}
     if mode == "synthetic":  # a recipe's length is for learning; a synthetic run is timed by the clock
@@ -63,13 +62,13 @@ def merge(mode: str, flags: Settings) -> Settings:
     return {key: value for key, value in merged.items() if mode in (SETTINGS[key].modes or (mode,))}
 
 
-def _read_users(name: str) -> tuple[Settings, bool]:
+def _read_users(name: str, runs_dir: Path) -> tuple[Settings, bool]:
     """A file's or an earlier run's settings, and whether they hold a whole recipe."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() != ".json":
         return read_preset(path), False
-    if path.is_file() or (path / RESULT_FILE).is_file() or (folders.runs_dir() / name).is_dir():
-        run = find_run(name, folders.runs_dir())
+    if path.is_file() or (path / RESULT_FILE).is_file() or (runs_dir / name).is_dir():
+        run = find_run(name, runs_dir)
         if run.mode not in ("train", "synthetic"):
             raise UsageError(f"Run {run.id} is an {run.mode} run: it has no training settings to replay.")
         return checked(run.requested, f"run {run.id}"), True

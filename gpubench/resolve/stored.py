@@ -43,9 +43,7 @@ def trained_run(reference: str | None, flags: Settings) -> Result:
     if run.mode != "train":
         raise UsageError(f"Run {run.id} has no trained weights: its mode is {run.mode}.")
     if run.status != "ok":
-        raise UsageError(
-            f"Run {run.id} is {run.status}. Finish it with `gpubench train --resume {run.run_dir}`."
-        )
+        raise UsageError(f"Run {run.id} is {run.status}. Finish it with `gpubench train --resume {run.run_dir}`.")
     if not (Path(run.run_dir) / WEIGHTS_FILE).is_file():
         raise UsageError(f"Run {run.id} has no {WEIGHTS_FILE} in {run.run_dir}. Was it pruned?")
     return run
@@ -110,8 +108,6 @@ def _check_same_devices(plan: Plan, run: Result) -> None:
     if plan.device_error:
         raise plan.device_error
     assert run.devices is not None
-    then, now = (
-        f"{d.replicas} {d.kind} replica(s) on {d.workers} worker(s)" for d in (run.devices, plan.devices)
-    )
+    then, now = (f"{d.replicas} {d.kind} replica(s) on {d.workers} worker(s)" for d in (run.devices, plan.devices))
     if then != now:
         raise UsageError(f"Run {run.id} trained with {then}, and cannot go on with {now}.")

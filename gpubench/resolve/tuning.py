@@ -4,42 +4,58 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpubench.hardware.machine import usable_cores
+from gpubench.models.base import Family
+from gpubench.result import Devices
+
+# Up to about this many multiply-adds in a step's widest layer, waking a thread costs more than it saves.
+TINY_MULTIPLY_ADDS = 4_000_000
 
 
 @dataclass(frozen=True)
 class Rules:
     xla: bool
     onednn: bool = False
-    intra_op_threads: int = 0
-    inter_op_threads: int = 0
-    grappler_off: tuple[str, ...] = ()
+    threads: int = 0  # within an operation and across them; 0 is one per core
+    executor: str = "DEFAULT"
 
 
-# Keyed by device kind and by whether the model has convolutions. The CPU rows come from measurements
-# (docs/performance.md), which never set a GPU default: those rows are TensorFlow's own, plus XLA.
+# By device kind and kind of step. The CPU rows come from measurements (docs/performance.md), which never
+# set a GPU default: those rows are TensorFlow's own, plus XLA.
 RULES = {
-    ("cpu", False): Rules(xla=False),
-    ("cpu", True): Rules(xla=False, onednn=True),
-    ("gpu", False): Rules(xla=True),
-    ("gpu", True): Rules(xla=True),
+    ("cpu", "tiny"): Rules(xla=False, threads=1, executor="SINGLE_THREADED_EXECUTOR"),
+    ("cpu", "dense"): Rules(xla=False),
+    ("cpu", "convolutional"): Rules(xla=False, onednn=True),
+    ("gpu", "tiny"): Rules(xla=True),
+    ("gpu", "dense"): Rules(xla=True),
+    ("gpu", "convolutional"): Rules(xla=True),
 }
 
 
-def defaults(kind: str, convolutional: bool, asked: dict[str, Any]) -> dict[str, Any]:
+def step_kind(family: Family | None, pixels_per_step: int, devices: Devices) -> str:
+    """The user's own model, which has no family, counts as convolutional."""
+    if family is None or family.dense_width is None:
+        return "convolutional"
+    # Replicas need threads of their own: one thread would wait for ever in an all-reduce.
+    return "tiny" if devices.replicas == 1 and pixels_per_step * family.dense_width <= TINY_MULTIPLY_ADDS else "dense"
+
+
+def defaults(devices: Devices, step: str, asked: dict[str, Any]) -> dict[str, Any]:
     """The settings that the rules give where `asked` is silent."""
-    rules = RULES[kind, convolutional]
+    rules = RULES[devices.kind, step]
     xla = asked.get("xla", rules.xla and not asked.get("eager"))
     # cuDNN's fp32 kernels prefer channels first; tensor cores prefer last, and XLA picks for itself.
-    first = kind == "gpu" and convolutional and not xla and asked.get("precision", "fp32") == "fp32"
+    first = devices.kind == "gpu" and step == "convolutional" and not xla and asked.get("precision", "fp32") == "fp32"
     return {
         "xla": xla,
         "onednn": rules.onednn,
-        "intra_op_threads": rules.intra_op_threads,
-        "inter_op_threads": rules.inter_op_threads,
+        "intra_op_threads": rules.threads,
+        "inter_op_threads": rules.threads,
         "data_format": "channels_first" if first else "channels_last",
         "parallel_calls": min(usable_cores(), 64),
     }
 
 
-def unflagged(kind: str, convolutional: bool) -> dict[str, Any]:
-    return {"grappler_off": list(RULES[kind, convolutional].grappler_off)}
+def unflagged(devices: Devices, step: str, asked: dict[str, Any]) -> dict[str, Any]:
+    """The choices that have no flag. The single-threaded executor would ignore --inter-op-threads."""
+    plain = asked.get("inter_op_threads", 1) != 1 or asked.get("eager")
+    return {"step_kind": step, "executor": Rules.executor if plain else RULES[devices.kind, step].executor}

@@ -71,15 +71,11 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> Measurements:
     if plan.device_error:
         raise plan.device_error
     if plan.placement.cluster:
-        raise UsageError(
-            f"diagnose measures one host, but {plan.placement.cluster.source} describes a cluster."
-        )
+        raise UsageError(f"diagnose measures one host, but {plan.placement.cluster.source} describes a cluster.")
     devices, config = plan.devices, plan.config
     with _scratch() as folder:
         job = structs.replace(prepare(plan, open_data(config, progress), folder, progress), kind="diagnose")
-        with hold_devices(
-            devices.uuids, timeout=config.lock_timeout, on_wait=lambda text: progress(text, 0, None, "")
-        ):
+        with hold_devices(devices.uuids, timeout=config.lock_timeout, on_wait=lambda text: progress(text, 0, None, "")):
             values = _carry_out(job, on_event)
     return Measurements(
         global_batch=config.global_batch_size,
@@ -130,8 +126,6 @@ def probe(gpus: Sequence[Gpu]) -> dict[str, Any]:
             run_dir=str(folder),
             task=Task(classes=0, channels=0),
         )
-        values, ending = _attempt(
-            job, lambda event: phases.append(event.name) if isinstance(event, Phase) else None
-        )
+        values, ending = _attempt(job, lambda event: phases.append(event.name) if isinstance(event, Phase) else None)
     error = ending.failure and ending.failure.message.partition(" See ")[0]
     return {"error": error, "stage": phases[-1] if error else None, "log_tail": ending.log_tail, **values}

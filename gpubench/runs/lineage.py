@@ -15,11 +15,7 @@ _NOBODY = np.zeros(0, np.int64)
 
 
 def _patients(dataset: Dataset, split: str) -> np.ndarray:
-    return (
-        np.unique(read_index(dataset.splits[split]).get("groups", _NOBODY))
-        if split in dataset.splits
-        else _NOBODY
-    )
+    return np.unique(read_index(dataset.splits[split]).get("groups", _NOBODY)) if split in dataset.splits else _NOBODY
 
 
 def note_training(job: Job) -> list[Notice]:
@@ -33,19 +29,17 @@ def note_training(job: Job) -> list[Notice]:
         patients = np.union1d(patients, load_arrays(start.with_name(TRAINED_ON_FILE))["patients"])
     save_arrays(Path(job.run_dir) / TRAINED_ON_FILE, {"patients": patients})
     seen = np.intersect1d(patients, _patients(job.dataset, job.config.split))
-    message = f"The starting weights were trained on {len(seen):,} of the patients that are scored, so the AUC flatters."
+    message = (
+        f"The starting weights were trained on {len(seen):,} of the patients that are scored, so the AUC flatters."
+    )
     return [Notice("trained-on-scored", message)] if len(seen) else []
 
 
 def check_scoring(run: Result, dataset: Dataset, split: str) -> list[Notice]:
     """Refuse data that the run's weights cannot be judged on; note any that is not its own."""
     if dataset.classes != run.data.classes:
-        ours, theirs = (
-            f"{len(names)} ({', '.join(names[:3])}, ...)" for names in (run.data.classes, dataset.classes)
-        )
-        raise UsageError(
-            f"The weights of run {run.id} do not fit: its classes are {ours}; this data's are {theirs}."
-        )
+        ours, theirs = (f"{len(names)} ({', '.join(names[:3])}, ...)" for names in (run.data.classes, dataset.classes))
+        raise UsageError(f"The weights of run {run.id} do not fit: its classes are {ours}; this data's are {theirs}.")
     patients = _patients(dataset, split) if dataset.multi_label else _NOBODY
     if len(patients):
         seen = np.intersect1d(patients, load_arrays(Path(run.run_dir) / TRAINED_ON_FILE)["patients"])

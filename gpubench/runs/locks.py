@@ -129,11 +129,7 @@ def _sign(file: BinaryIO, share: str | None) -> None:
     since = time.strftime("%Y-%m-%d %H:%M:%S")
     file.truncate(0)
     with suppress(OSError):  # on a full disk the lock still holds, unsigned
-        file.write(
-            msgspec.json.encode(
-                _Holder(pid=os.getpid(), command=scrub(words)[:200], since=since, share=share)
-            )
-        )
+        file.write(msgspec.json.encode(_Holder(pid=os.getpid(), command=scrub(words)[:200], since=since, share=share)))
 
 
 def _holder(path: Path) -> _Holder | None:

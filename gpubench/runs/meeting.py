@@ -35,9 +35,7 @@ def meet(cluster: Cluster, job: Job, result: Result) -> Peers:
     peers = join(cluster, agree=agree, share=share, timeout=job.config.peer_timeout)
     uses = Counter(uuid for worker in peers.shared for uuid in worker["uuids"])
     if shared := [uuid for uuid, count in uses.items() if count > 1]:
-        message = (
-            f"Several workers chose {shared[0]}. Give each its own with CUDA_VISIBLE_DEVICES or --gpu-ids."
-        )
+        message = f"Several workers chose {shared[0]}. Give each its own with CUDA_VISIBLE_DEVICES or --gpu-ids."
         peers.leave(Failure(UsageError.kind, message))
         raise UsageError(message)
     return peers

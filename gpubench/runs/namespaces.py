@@ -52,9 +52,7 @@ def enter(net: str, user: str, *command: str) -> None:
         signal.signal(number, signal.SIG_DFL)
     # Both are opened first: from inside the user namespace, the parent's /proc entries are closed to us.
     kinds = {user: CLONE_NEWUSER, net: CLONE_NEWNET}
-    for descriptor, kind in [
-        (os.open(path, os.O_RDONLY), kind) for path, kind in kinds.items() if path != "-"
-    ]:
+    for descriptor, kind in [(os.open(path, os.O_RDONLY), kind) for path, kind in kinds.items() if path != "-"]:
         _call("setns", descriptor, kind)
     os.execvpe(command[0], command, environment)
 

@@ -27,9 +27,7 @@ def join(cluster: Cluster, *, agree: dict[str, Any], share: dict[str, Any], time
 class Peers:
     """The chief is linked to every worker and passes bad news on; a worker is linked to the chief."""
 
-    def __init__(
-        self, cluster: Cluster, links: dict[int, Link], shared: list[dict[str, Any]], timeout: float
-    ) -> None:
+    def __init__(self, cluster: Cluster, links: dict[int, Link], shared: list[dict[str, Any]], timeout: float) -> None:
         self.shared = shared  # every worker's `share`, the chief's first
         self._cluster = cluster
         self._links = links

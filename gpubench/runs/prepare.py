@@ -32,11 +32,7 @@ def data_request(config: RunConfig, progress: Progress) -> DataRequest:
 
 
 def open_data(config: RunConfig, progress: Progress) -> Dataset | None:
-    return (
-        None
-        if config.mode == "synthetic"
-        else datasets.spec(config.dataset).open(data_request(config, progress))
-    )
+    return None if config.mode == "synthetic" else datasets.spec(config.dataset).open(data_request(config, progress))
 
 
 def task_of(name: str, classes: list[str] | None) -> Task:
@@ -89,9 +85,7 @@ def _pipeline(plan: Plan, dataset: Dataset) -> str:
         return plan.config.pipeline
     asked = plan.requested.get("pipeline", possible[0])
     if asked not in possible:
-        raise UsageError(
-            f"--pipeline {asked} cannot feed this {dataset.name}: it {why}. Use {' or '.join(possible)}."
-        )
+        raise UsageError(f"--pipeline {asked} cannot feed this {dataset.name}: it {why}. Use {' or '.join(possible)}.")
     return str(asked)
 
 
@@ -140,9 +134,7 @@ def _length(config: RunConfig, dataset: Dataset | None) -> Length:
         profile_steps=profile_steps(config),
     )
     if length.profile_steps and length.last_step and length.profile_steps[0] >= length.last_step:
-        raise UsageError(
-            f"--profile {config.profile} begins after the run's last step, {length.last_step - 1}."
-        )
+        raise UsageError(f"--profile {config.profile} begins after the run's last step, {length.last_step - 1}.")
     return length
 
 
@@ -166,6 +158,4 @@ def _weights_file(plan: Plan, run_dir: Path, progress: Progress) -> str | None:
         return None
     from gpubench.models.pretrained import locate_weights  # brings in the downloader
 
-    return str(
-        locate_weights(config.weights, config.model, Path(config.cache_dir), Path(config.runs_dir), progress)
-    )
+    return str(locate_weights(config.weights, config.model, Path(config.cache_dir), Path(config.runs_dir), progress))

@@ -34,9 +34,7 @@ def environment(job: Job, uuids: Sequence[str], cluster: Cluster | None) -> dict
 
 
 class Worker:
-    def __init__(
-        self, job: Job, uuids: Sequence[str], cluster: Cluster | None, prefix: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, job: Job, uuids: Sequence[str], cluster: Cluster | None, prefix: Sequence[str] = ()) -> None:
         self.name = f"Worker {job.worker_index}" if cluster else "The worker"
         self.log = Path(job.run_dir) / (f"worker-{job.worker_index}.log" if job.worker_index else LOG_FILE)
         self.is_chief = job.worker_index == 0
@@ -95,9 +93,5 @@ class Worker:
             return Failure("out-of-memory", f"{self.name} was killed because the host ran out of memory.")
         if code != -signal.SIGKILL and OUT_OF_MEMORY.search(self.log_tail()):
             return Failure("out-of-memory", f"{self.name} crashed when it ran out of memory.")
-        how = (
-            f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exited with code {code}"
-        )
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
         return Failure("worker-died", f"{self.name} {how}. See {self.log}.")

@@ -36,9 +36,7 @@ def workload(plan: Plan, config: RunConfig, fingerprint: str | None) -> dict[str
         "dataset": config.dataset,
         "fingerprint": fingerprint,
         "image_size": config.image_size or None,
-        "batch": {"global": plan.requested["global_batch_size"]}
-        if held
-        else {"per_replica": config.batch_size},
+        "batch": {"global": plan.requested["global_batch_size"]} if held else {"per_replica": config.batch_size},
         "optimizer": None if config.mode == "eval" else config.optimizer,
         "length": {name: getattr(config, name) for name in LENGTH},
         "precision": config.precision,
@@ -116,14 +114,10 @@ class Recorder:
         fingerprint = self.result.data.fingerprint
         self.update(config=dataclasses.asdict(job.config), workload=workload(plan, job.config, fingerprint))
         if job.kind == "train" and job.config.warmup_steps == 0:
-            self.warn(
-                Notice("no-warmup", "With no warm-up, the first step's one-off costs are on the clock.")
-            )
+            self.warn(Notice("no-warmup", "With no warm-up, the first step's one-off costs are on the clock."))
 
     def hear(self, event: AnyEvent) -> None:
-        if self._startup_seconds is None and isinstance(
-            event, Ready if self.result.mode == "eval" else Recorded
-        ):
+        if self._startup_seconds is None and isinstance(event, Ready if self.result.mode == "eval" else Recorded):
             self._startup_seconds = time.monotonic() - self.began
         if isinstance(event, Ready):
             self.update(model=event.model, tuning=event.tuning)
@@ -160,9 +154,7 @@ class Recorder:
         wall = time.monotonic() - self.began
         times = structs.replace(before, wall_seconds=(before.wall_seconds or 0) + wall)
         if self._startup_seconds is not None:
-            times = structs.replace(
-                times, startup_seconds=(before.startup_seconds or 0) + self._startup_seconds
-            )
+            times = structs.replace(times, startup_seconds=(before.startup_seconds or 0) + self._startup_seconds)
         result = structs.replace(self.result, status=status, error=failure, time=times)
         if record:
             result = _with_record(result, record)
@@ -186,7 +178,9 @@ class Recorder:
         notices = [short_run_notice(self.record.blocks), drift_notice(self.record.blocks)]
         skipped, steps = self.result.skipped_steps or 0, self.record.steps
         if skipped > _SKIPPED_SHARE * steps:
-            message = f"{skipped:,} of {steps:,} steps overflowed fp16 and skipped their update, which flatters the rate."
+            message = (
+                f"{skipped:,} of {steps:,} steps overflowed fp16 and skipped their update, which flatters the rate."
+            )
             notices.append(Notice("skipped-steps", f"{message} Lower --loss-scale, or run longer."))
         return notices
 

@@ -189,9 +189,7 @@ def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
 
 def _connect(address: str, deadline: float) -> socket.socket:
     problem = OSError("it has no address")
-    for family, kind, protocol, _, target in socket.getaddrinfo(
-        *host_and_port(address), type=socket.SOCK_STREAM
-    ):
+    for family, kind, protocol, _, target in socket.getaddrinfo(*host_and_port(address), type=socket.SOCK_STREAM):
         try:
             with socket.socket(family, kind, protocol) as attempt:
                 # The port that the system picks for this end may be one that TensorFlow is about to bind.
@@ -211,10 +209,7 @@ def _ask(cluster: Cluster, hello: Hello, deadline: float) -> Meeting:
         link.send(msgspec.structs.replace(hello, patience_seconds=deadline - time.monotonic()))
         with selectors.DefaultSelector() as selector:
             selector.register(link, selectors.EVENT_READ)
-            while (
-                not (link.inbox or link.ended)
-                and (left := deadline + _VERDICT_SECONDS - time.monotonic()) > 0
-            ):
+            while not (link.inbox or link.ended) and (left := deadline + _VERDICT_SECONDS - time.monotonic()) > 0:
                 if selector.select(min(left, 60)):
                     link.read()
         answer = link.inbox.pop(0) if link.inbox else None

@@ -113,9 +113,7 @@ class _Run:
             make_folder(Path(config.benchmark_log_dir))
         if dataset := open_data(config, self.progress):
             if plan.resume and recorder.result.data.fingerprint not in (None, dataset.fingerprint):
-                raise DataError(
-                    f"The data has changed since run {recorder.result.id} began, so it cannot go on."
-                )
+                raise DataError(f"The data has changed since run {recorder.result.id} began, so it cannot go on.")
             recorder.opened(plan, dataset)
         job = prepare(plan, dataset, Path(recorder.result.run_dir), self.progress)
         recorder.prepared(plan, job)
@@ -172,28 +170,20 @@ class _Run:
             )
         examples = recorder.timed_examples // (job.devices.workers if cluster else 1)
         resources, notices = sampler.summary(recorder.stretches, examples or None)
-        recorder.update(
-            resources=structs.replace(resources, tensorflow_peak_bytes=recorder.tensorflow_peak_bytes)
-        )
+        recorder.update(resources=structs.replace(resources, tensorflow_peak_bytes=recorder.tensorflow_peak_bytes))
         if cluster and cluster.local_count > 1:  # the load that it saw was the cluster's own
             notices = [notice for notice in notices if notice.code != "busy-host"]
         recorder.warn(*notices)
         if recorder.scored and not ending.failure and is_chief(self.plan):
             quality = judge(job)
-            recorder.update(
-                quality=quality, gates=gates(quality, job.config.min_accuracy, job.config.min_auc)
-            )
+            recorder.update(quality=quality, gates=gates(quality, job.config.min_accuracy, job.config.min_auc))
             recorder.warn(chance_notice(quality))
         return ending
 
     def _advised(self, failure: Failure) -> str:
         config, result = self.plan.config, self.recorder.result
         if failure.kind == "out-of-memory":
-            smaller = (
-                f"--batch-size {config.batch_size // 2}"
-                if config.batch_size > 1
-                else "a smaller model or image"
-            )
+            smaller = f"--batch-size {config.batch_size // 2}" if config.batch_size > 1 else "a smaller model or image"
             return f"{failure.message} The batch was {config.batch_size:,} per replica; try {smaller}."
         if failure.kind == DeviceError.kind and self.plan.gpus:
             from gpubench.hardware.findings import explain_unusable

@@ -69,14 +69,10 @@ def _within(
             "Leave out --split to score every row, or choose another --split-scheme."
         )
     if count < len(inside):
-        message = (
-            f"{len(inside) - count:,} of the file's {len(inside):,} rows are outside {part} and were not"
-        )
+        message = f"{len(inside) - count:,} of the file's {len(inside):,} rows are outside {part} and were not"
         warnings.append(Notice("outside-split", f"{message} scored. Leave out --split to score every row."))
     if count < len(wanted):
-        warnings.append(
-            Notice("partial-score", f"The file has {count:,} of the {len(wanted):,} images of {part}.")
-        )
+        warnings.append(Notice("partial-score", f"The file has {count:,} of the {len(wanted):,} images of {part}."))
     return Predictions(predictions.places[inside], predictions.scores[inside], predictions.logits), warnings
 
 
@@ -86,8 +82,6 @@ def _doubts(quality: Quality, scores: np.ndarray) -> list[Notice]:
         message = "Some scores lie outside 0 to 1, so there are AUCs but no loss."
         doubts.append(Notice("no-loss", f"{message} If they are logits, title the columns like logit_Mass."))
     if np.isin(scores, (0, 1)).all():
-        message = (
-            "Every score is 0 or 1: these are decisions or labels, and an AUC needs the scores behind them."
-        )
+        message = "Every score is 0 or 1: these are decisions or labels, and an AUC needs the scores behind them."
         doubts.append(Notice("hard-predictions", message))
     return [doubt for doubt in doubts if doubt]

@@ -128,11 +128,7 @@ class _Watch:
                 self._interrupted |= event.interrupted
             elif isinstance(event, Failed):
                 unforeseen = event.kind == "worker-error"
-                message = (
-                    f"{worker.name} failed: {event.message} See {worker.log}."
-                    if unforeseen
-                    else event.message
-                )
+                message = f"{worker.name} failed: {event.message} See {worker.log}." if unforeseen else event.message
                 self._fail(Failure(event.kind, message), _CAUSE_SECONDS if unforeseen else 0)
 
     def _fail(self, failure: Failure, wait_seconds: float = 0) -> None:
@@ -159,9 +155,7 @@ class _Watch:
             self._ask_to_stop()
         for worker in self._running.values():
             phase = self._phase[worker]
-            limit, flag = (
-                (phase.limit_seconds, "peer") if phase.limit_seconds else (config.hang_timeout, "hang")
-            )
+            limit, flag = (phase.limit_seconds, "peer") if phase.limit_seconds else (config.hang_timeout, "hang")
             # A step with a limit of its own waits for all workers, so it is timed from the last to reach it.
             since = max(self._heard.values()) if phase.limit_seconds else self._heard[worker]
             if now - since > limit:

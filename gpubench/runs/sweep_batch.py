@@ -38,9 +38,7 @@ def search(fits: Callable[[int], bool], start: int) -> int:
     return low
 
 
-def largest_batch(
-    cell: Cell, plan: Plan, run_trial: Callable[[Plan], Result], say: Callable[[str], None]
-) -> int:
+def largest_batch(cell: Cell, plan: Plan, run_trial: Callable[[Plan], Result], say: Callable[[str], None]) -> int:
     """Raises RunError, of the trial's kind, if no batch works."""
     fitted: list[int] = []
     failures: dict[int, RunError] = {}

@@ -30,9 +30,7 @@ def with_each_gpu(table: Table) -> Table:
     }:
         raise UsageError("--each-gpu runs each card alone, so it cannot go with a count of devices.")
     if LARGEST in table.get("batch_size", ()):
-        raise UsageError(
-            "--each-gpu compares cards at one batch size, so it cannot go with --batch-size max."
-        )
+        raise UsageError("--each-gpu compares cards at one batch size, so it cannot go with --batch-size max.")
     gpus, _ = choose(discover(os.environ), "all", ",".join(table.get("gpu_ids", ())) or None)
     rest = {name: values for name, values in table.items() if name not in ("gpus", "gpu_ids")}
     return {**rest, CARD: [gpu.uuid for gpu in gpus]}

@@ -80,9 +80,7 @@ def members(
         progress(f"Reading {archive.name}", size, size, "bytes")
 
 
-def _checked_files(
-    archive: Path, tar: tarfile.TarFile, allowed_bytes: int
-) -> Iterator[tuple[str, tarfile.TarInfo]]:
+def _checked_files(archive: Path, tar: tarfile.TarFile, allowed_bytes: int) -> Iterator[tuple[str, tarfile.TarInfo]]:
     """Limits are checked on each header, before any of its member is read."""
     declared_bytes = 0
     for number, member in enumerate(iter(tar.next, None), start=1):

@@ -33,9 +33,7 @@ def load_arrays(path: Path) -> Arrays:
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is missing, damaged or was not written by gpubench ({error}).") from error
     if version > FORMAT:
-        raise UsageError(
-            f"{path} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench."
-        )
+        raise UsageError(f"{path} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench.")
     return arrays
 
 

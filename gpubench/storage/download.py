@@ -74,9 +74,7 @@ def _partial(path: Path) -> Path:
     return path.with_name(f"{path.name}.part")
 
 
-def _obtain(
-    file: RemoteFile, folder: Path, mirrors: Sequence[str], ailing: set[str], progress: Progress
-) -> list[str]:
+def _obtain(file: RemoteFile, folder: Path, mirrors: Sequence[str], ailing: set[str], progress: Progress) -> list[str]:
     """Put `file` in place, or return why each source failed. Sources that are down join `ailing`."""
     path = folder / file.name
     if _has_receipt(file, path):  # another process fetched it while this one waited
@@ -133,9 +131,7 @@ def _download(file: RemoteFile, url: str, path: Path, pauses: Sequence[float], p
     _write_receipt(file, path)
 
 
-def _copy_with_retries(
-    file: RemoteFile, url: str, partial: Path, pauses: Sequence[float], progress: Progress
-) -> None:
+def _copy_with_retries(file: RemoteFile, url: str, partial: Path, pauses: Sequence[float], progress: Progress) -> None:
     furthest, fruitless = size_of(partial), 0
     while True:
         try:

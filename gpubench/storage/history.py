@@ -25,9 +25,7 @@ _Summary = msgspec.defstruct(
     kw_only=True,
 )
 _DECODER = msgspec.json.Decoder(_Summary)
-_ABANDONED = Failure(
-    "abandoned", "It never finished: its process died, or its folder was copied while it was running."
-)
+_ABANDONED = Failure("abandoned", "It never finished: its process died, or its folder was copied while it was running.")
 
 
 @dataclass(frozen=True)
@@ -70,9 +68,7 @@ def settled(result: Result) -> Result:
 def _summary(file: Path) -> Result:
     try:
         contents = file.read_bytes()
-        result = structs.replace(
-            Result(**structs.asdict(_DECODER.decode(contents))), run_dir=str(file.parent)
-        )
+        result = structs.replace(Result(**structs.asdict(_DECODER.decode(contents))), run_dir=str(file.parent))
         if result.format > FORMAT or b'"format"' not in contents:
             raise ValueError(result.format)
     except (OSError, ValueError, msgspec.DecodeError):
@@ -95,9 +91,7 @@ def _guess_time(file: Path, text: str) -> datetime:
         return datetime.fromisoformat(_salvage(text, "started_at") or "").astimezone(UTC)
     with suppress(ValueError):
         # The name drops the fraction of its second, and a doubt must count as newer.
-        return datetime.strptime(file.parent.name[:15], "%Y%m%d-%H%M%S").replace(
-            microsecond=999999, tzinfo=UTC
-        )
+        return datetime.strptime(file.parent.name[:15], "%Y%m%d-%H%M%S").replace(microsecond=999999, tzinfo=UTC)
     with suppress(OSError):
         return datetime.fromtimestamp(file.lstat().st_mtime, UTC)
     return datetime.now(UTC)

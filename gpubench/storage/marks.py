@@ -43,9 +43,7 @@ def load_marks(runs_dir: Path) -> list[Mark]:
         contents = file.read_bytes().removeprefix(b"\xef\xbb\xbf")
         version = msgspec.json.decode(contents, type=_Header).format
         if version > FORMAT:
-            raise DataError(
-                f"{file} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench."
-            )
+            raise DataError(f"{file} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench.")
         return msgspec.json.decode(contents, type=_Stored).marks
     except (FileNotFoundError, NotADirectoryError):
         return []

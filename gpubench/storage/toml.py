@@ -59,9 +59,7 @@ def _decode(path: Path, contents: bytes) -> str:
         return contents.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise UsageError(
-            f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
-        ) from error
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
 
 
 def _located(error: ValueError, text: str) -> str:

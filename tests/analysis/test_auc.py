@@ -66,7 +66,5 @@ def test_a_resample_by_weights_equals_one_made_by_repeating_rows():
 def test_the_bootstrap_does_not_depend_on_the_order_of_rows():
     columns, groups = study(np.random.default_rng(4), patients=60, images=2)
     forwards = auc.bootstrap(columns, groups)[1]
-    backwards = auc.bootstrap([(scores[::-1], positive[::-1]) for scores, positive in columns], groups[::-1])[
-        1
-    ]
+    backwards = auc.bootstrap([(scores[::-1], positive[::-1]) for scores, positive in columns], groups[::-1])[1]
     assert (backwards.low, backwards.high) == pytest.approx((forwards.low, forwards.high), abs=1e-12)

@@ -96,9 +96,7 @@ def test_five_percent_noise_rarely_hides_the_verdict_and_never_reverses_it(toget
 
     verdicts = [
         diagnose(
-            Measurements(
-                input_alone=rounds(0.05), compute_alone=rounds(0.1), together=rounds(together), global_batch=8
-            )
+            Measurements(input_alone=rounds(0.05), compute_alone=rounds(0.1), together=rounds(together), global_batch=8)
         ).verdict
         for _ in range(200)
     ]
@@ -136,9 +134,7 @@ SECONDS = st.lists(st.floats(1e-5, 10), min_size=4, max_size=4)
 @given(SECONDS, SECONDS, SECONDS, SECONDS, st.booleans())
 def test_the_parts_always_add_up_to_the_step(input_alone, compute_alone, together, one_replica, shared_cpu):
     rounds = {"input_alone": input_alone, "compute_alone": compute_alone, "one_replica": one_replica}
-    found = diagnose(
-        Measurements(**rounds, together=together, global_batch=8, replicas=2, shared_cpu=shared_cpu)
-    )
+    found = diagnose(Measurements(**rounds, together=together, global_batch=8, replicas=2, shared_cpu=shared_cpu))
     parts = (found.step.compute, found.step.input_wait, found.step.communication)
     assert sum(part.seconds for part in parts) == pytest.approx(sum(together) / 4)
     assert all(0 <= part.share_low <= part.share <= part.share_high <= 1 for part in parts)
@@ -183,7 +179,5 @@ def test_a_stored_diagnosis_opens_and_is_shown_in_80_columns():
 
 
 def test_what_was_not_counted_is_shown_as_missing():
-    achieved = next(
-        line for line in shown(diagnose(measured(0.1, 0.1, 0.1))).splitlines() if "Achieved" in line
-    )
+    achieved = next(line for line in shown(diagnose(measured(0.1, 0.1, 0.1))).splitlines() if "Achieved" in line)
     assert achieved.split() == ["Achieved", "n/a"]

@@ -47,9 +47,7 @@ def test_a_lasting_slowdown_still_names_what_changed():
     upgraded = Machine(cpu="Test CPU", cores=2, versions={"tensorflow": "2.23.0"})
     (one,) = outcome([*steady(10), *(night(day, 800, machine=upgraded) for day in range(10, 40))]).judgements
     assert one.verdict == "slower"
-    assert [(change.name, change.a, change.b) for change in one.changes] == [
-        ("tensorflow", "2.22.0", "2.23.0")
-    ]
+    assert [(change.name, change.a, change.b) for change in one.changes] == [("tensorflow", "2.22.0", "2.23.0")]
 
 
 @pytest.mark.parametrize(
@@ -100,9 +98,7 @@ def test_a_run_that_a_resumed_sweep_did_again_is_forgiven():
     assert verdicts(runs) == ["ok"]
 
 
-@pytest.mark.parametrize(
-    "trouble", [trained(fingerprint=None) | FAILED, trained(fingerprint=None) | NO_GPUS, NO_GPUS]
-)
+@pytest.mark.parametrize("trouble", [trained(fingerprint=None) | FAILED, trained(fingerprint=None) | NO_GPUS, NO_GPUS])
 def test_a_night_without_data_or_gpus_fails_its_series_and_leaves_no_ghost(trouble):
     usual = {**trained(), "devices": gpus(2)}
     runs = [*steady(6, **usual), night(6, **usual | trouble)]

@@ -25,9 +25,7 @@ def runs(cell, *rates, replicas=1, kind="gpu", per_replica=64, **changes):
         "resources": Resources(peak_rss_bytes=2**30, tensorflow_peak_bytes=2**33 if kind == "gpu" else None),
         **changes,
     }
-    return [
-        made_up_result(rate, started_at=f"2026-01-01T02:00:00.{next(TICKS):06}Z", **fields) for rate in rates
-    ]
+    return [made_up_result(rate, started_at=f"2026-01-01T02:00:00.{next(TICKS):06}Z", **fields) for rate in rates]
 
 
 def scored(accuracy):
@@ -89,9 +87,7 @@ def test_rows_follow_the_plan_in_whatever_order_results_are_loaded(results):
 
 def test_unfinished_and_failed_runs_never_enter_a_rate():
     cell = {"xla": True}
-    results = (
-        runs(cell, 1, status="interrupted") + runs(cell, 100) + runs({"xla": False}, 1, status="running")
-    )
+    results = runs(cell, 1, status="interrupted") + runs(cell, 100) + runs({"xla": False}, 1, status="running")
     assert [(row.status, row.rates) for row in summarise(results).rows] == [("ok", [100]), ("unfinished", [])]
     results += runs(cell, 2, status="failed", error=Failure("timeout", "Too slow."))
     assert next((row.status, row.rates) for row in summarise(results).rows) == ("failed", [100])
@@ -107,9 +103,7 @@ def test_each_named_part_of_a_suite_has_its_own_baseline():
 def test_scaling_compares_only_rows_that_agree_on_other_axes_and_starts_from_the_fewest():
     cells = [("fp32", 4, 300), ("fp32", 2, 200), ("fp16", 4, 800), ("fp16", 2, 400)]
     results = [
-        run
-        for precision, n, rate in cells
-        for run in runs({"precision": precision, "gpus": str(n)}, rate, replicas=n)
+        run for precision, n, rate in cells for run in runs({"precision": precision, "gpus": str(n)}, rate, replicas=n)
     ]
     found = {each.label: [point.efficiency for point in each.points] for each in summarise(results).scaling}
     assert found == {"fp32": [1, 0.75], "fp16": [1, 1]}
@@ -120,9 +114,7 @@ def test_cpu_replicas_show_overhead_and_a_rounded_global_batch_counts_as_held():
     results = [
         run
         for n in (1, 3)
-        for run in runs(
-            {"cpu_replicas": n}, 90, kind="cpu", replicas=n, per_replica=128 // n, workload=workload
-        )
+        for run in runs({"cpu_replicas": n}, 90, kind="cpu", replicas=n, per_replica=128 // n, workload=workload)
     ]
     assert summarise(results).scaling[0].held == "global"
     assert "overhead, not" in shown(results)
@@ -142,9 +134,7 @@ def test_quality_that_falls_with_more_devices_is_flagged_unless_small_or_noisy(a
 def test_losing_on_the_wall_clock_is_flagged_only_for_the_same_work(steps, warned):
     workload = {**WORKLOAD, "length": {"epochs": 1, "steps": None, "seconds": None}}
     results = runs({"gpus": "1"}, 100, steps=400, workload=workload, time=Times(wall_seconds=30))
-    results += runs(
-        {"gpus": "4"}, 300, replicas=4, steps=steps, workload=workload, time=Times(wall_seconds=45)
-    )
+    results += runs({"gpus": "4"}, 300, replicas=4, steps=steps, workload=workload, time=Times(wall_seconds=45))
     assert codes(results) == (["slower-wall-clock"] if warned else [])
 
 
@@ -173,9 +163,7 @@ def machine_of(*cards):
     for index, (name, *rates) in enumerate(cards):
         uuid = f"GPU-{index:08}-aaaa-bbbb-cccc-123456789012"
         link = {"pcie_generation": 4, "pcie_width": 16, "bus_id": f"00000000:0{index}:00.0"}
-        usage = GpuUsage(
-            uuid=uuid, name=name, peak_temperature_celsius=70 + index, throttle_reasons=["thermal"]
-        )
+        usage = GpuUsage(uuid=uuid, name=name, peak_temperature_celsius=70 + index, throttle_reasons=["thermal"])
         machine = Machine(gpus=[Gpu(uuid=uuid, name=name, power_limit_watts=400, **link)])
         results += runs({"card": uuid}, *rates, machine=machine, resources=Resources(gpus=[usage]))
     return results

@@ -63,17 +63,13 @@ def test_tight_repeats_do_not_hide_the_noise_between_days(compare):
 
 def test_two_machines_pair_cell_by_cell_and_list_what_differs(compare):
     def machine(name, rate):
-        cells = [
-            night(0, rate * n, minute=n, devices=gpus(n, name), machine=Machine(driver=name)) for n in (1, 2)
-        ]
+        cells = [night(0, rate * n, minute=n, devices=gpus(n, name), machine=Machine(driver=name)) for n in (1, 2)]
         return [*cells, night(0, rate, devices=gpus(1, name), **MLP)]
 
     found = json.loads(compare([*machine("old", 100), night(0)], machine("new", 300), "--json").stdout)
     assert [one["ratio"]["value"] for one in found["comparisons"]] == pytest.approx([3, 3, 3])
     assert len(found["only_a"]) == 1
-    assert {"kind": "version", "name": "driver", "a": "old", "b": "new"} in found["comparisons"][0][
-        "differences"
-    ]
+    assert {"kind": "version", "name": "driver", "a": "old", "b": "new"} in found["comparisons"][0]["differences"]
 
 
 def test_cells_that_differ_only_in_a_setting_are_not_blended(compare):

@@ -122,9 +122,7 @@ def test_samples_of_files_carry_every_label(tmp_path):
 )
 def test_every_kind_of_real_data_gives_a_sheet(real_data, tmp_path, arguments):
     name, folder, *rest = arguments.split()
-    result = download(
-        "--dataset", name, "--data-dir", real_data / folder, "--samples", tmp_path / "s.png", *rest
-    )
+    result = download("--dataset", name, "--data-dir", real_data / folder, "--samples", tmp_path / "s.png", *rest)
     assert result.exit_code == 0
     with Image.open(tmp_path / "s.png") as sheet:
         assert sheet.height > 4 * 128

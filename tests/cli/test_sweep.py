@@ -114,9 +114,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(bench):
     assert not folders.runs_dir().exists()
 
 
-@pytest.mark.parametrize(
-    ("line", "xla"), [("--xla", True), ("--no-xla", False), ("--xla=off", False), ("", None)]
-)
+@pytest.mark.parametrize(("line", "xla"), [("--xla", True), ("--no-xla", False), ("--xla=off", False), ("", None)])
 def test_a_switch_still_works_bare(line, xla):
     assert [run["flags"].get("xla") for run in planned(line)] == [xla]
 
@@ -205,9 +203,7 @@ def test_an_interrupted_sweep_is_finished_from_another_directory(bench, tmp_path
 
     monkeypatch.chdir(tmp_path)
     resumed = sweep(resume_command(stopped) + " --json")
-    runs = [
-        (run["batch"]["global"], run["config"]["seed"], run["config"]["data_dir"]) for run in lines(resumed)
-    ]
+    runs = [(run["batch"]["global"], run["config"]["seed"], run["config"]["data_dir"]) for run in lines(resumed)]
     assert runs == [(16, 8, str(first)), (8, 9, str(first)), (16, 9, str(first))]
     assert len({run.group for run in load_results(first / "gpubench-runs")[0]}) == 1
     again = sweep(resume_command(stopped))

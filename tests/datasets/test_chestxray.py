@@ -179,9 +179,7 @@ def test_packing_goes_on_after_a_kill(folder, load, tmp_path, decoded, archived)
     other = shutil.copytree(folder, tmp_path / "other")
     if archived:
         as_archives(other)
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED, tmp_path / "cache", other], timeout=50).returncode == -9
-    )
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "cache", other], timeout=50).returncode == -9
     for path in (tmp_path / "cache").glob("packs/*/images.*"):
         with path.open("ab") as file:
             file.write(b'["half a wri')

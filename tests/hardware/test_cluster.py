@@ -113,7 +113,5 @@ def test_any_host_list_expands_or_is_refused(text):
 
 def test_a_local_cluster_has_distinct_loopback_ports():
     tasks = local_cluster(3)
-    assert [(task.index, task.local_index, task.local_count) for task in tasks] == [
-        (i, i, 3) for i in range(3)
-    ]
+    assert [(task.index, task.local_index, task.local_count) for task in tasks] == [(i, i, 3) for i in range(3)]
     assert len({address for address in tasks[0].addresses if address.startswith("127.0.0.1:")}) == 3

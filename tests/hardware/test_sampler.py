@@ -74,9 +74,7 @@ def test_a_mig_instance_claims_none_of_its_cards_energy(driver, watched):
     resources, _ = watched(discover(os.environ).cards[-1:])
     [gpu] = resources.gpus
     assert (gpu.energy_joules, resources.examples_per_joule, gpu.peak_temperature_celsius) == (None, None, 70)
-    assert (
-        gpu.unavailable["utilization_percent"] == "Not Supported" and "MIG" in gpu.unavailable["power_watts"]
-    )
+    assert gpu.unavailable["utilization_percent"] == "Not Supported" and "MIG" in gpu.unavailable["power_watts"]
 
 
 def test_a_card_lost_in_mid_run_costs_only_its_own_metrics(driver, watched):

@@ -34,9 +34,7 @@ def working(end, busy):
 def test_pauses_and_the_samples_that_straddle_them_are_left_out():
     samples = [working(end, end in (3, 4, 5, 9, 10)) for end in range(1, 13)]
     used, cpu, _ = summarise(samples, [(8, 10.5), (1.5, 3.2), (3.2, 5)])
-    assert (used.utilization_percent, used.power_watts, used.energy_joules, cpu) == pytest.approx(
-        (90, 200, 1200, 90)
-    )
+    assert (used.utilization_percent, used.power_watts, used.energy_joules, cpu) == pytest.approx((90, 200, 1200, 90))
     assert usage.examples_per_joule([used], 600) == pytest.approx(0.5)
 
 

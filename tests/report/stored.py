@@ -91,9 +91,7 @@ def trained_result(rate=1000.0, epochs=5, **changes):
         "steps": 210,
         "blocks": blocks,
         "throughput": throughput(blocks),
-        "time": Times(
-            startup_seconds=9.0, warmup_seconds=1.5, train_seconds=20.0, eval_seconds=2.5, wall_seconds=34.0
-        ),
+        "time": Times(startup_seconds=9.0, warmup_seconds=1.5, train_seconds=20.0, eval_seconds=2.5, wall_seconds=34.0),
         "validation": cycles,
         "quality": made_up_quality(),
     }
@@ -122,9 +120,7 @@ def on_gpus(count):
     return {
         "devices": Devices(kind="gpu", name="Test GPU", uuids=uuids, replicas=count),
         "batch": Batch(per_replica=100, global_=100 * count),
-        "machine": Machine(
-            cpu="Test CPU", cores=8, gpus=cards, driver="1.2", versions={"tensorflow": "2.22.0"}
-        ),
+        "machine": Machine(cpu="Test CPU", cores=8, gpus=cards, driver="1.2", versions={"tensorflow": "2.22.0"}),
         "resources": Resources(peak_rss_bytes=2**31, cpu_percent=150.0, gpus=usage, examples_per_joule=2.0),
     }
 

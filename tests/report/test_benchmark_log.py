@@ -15,9 +15,7 @@ def metrics(folder):
 def test_each_line_is_a_measured_metric(tmp_path):
     write_benchmark_log(trained_result(), tmp_path / "new")
     lines = metrics(tmp_path / "new")
-    assert {tuple(line) for line in lines} == {
-        ("name", "value", "unit", "global_step", "timestamp", "extras")
-    }
+    assert {tuple(line) for line in lines} == {("name", "value", "unit", "global_step", "timestamp", "extras")}
     last = {line["name"]: line for line in lines}
     assert (last["accuracy"]["value"], last["accuracy"]["global_step"]) == (0.875, 210)
     assert last["accuracy"]["timestamp"] == "2026-01-01T02:00:34.000000Z"
@@ -36,9 +34,7 @@ def test_repeats_add_to_the_metrics(tmp_path):
 def test_the_run_is_described_from_the_result_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("TF_TOKEN_app", "made-up")
     config = {"lr": 0.1, "lr_drops": (1.0,), "model": "cnn", "seed": 3, "tag": None, "xla": False}
-    write_benchmark_log(
-        made_up_result(config=config, tuning={"tensorflow_git_hash": "abc"}, **on_gpus(2)), tmp_path
-    )
+    write_benchmark_log(made_up_result(config=config, tuning={"tensorflow_git_hash": "abc"}, **on_gpus(2)), tmp_path)
     run = json.loads((tmp_path / "benchmark_run.log").read_text())
     assert (run["model_name"], run["dataset"]) == ("cnn", {"name": "mnist"})
     assert run["tensorflow_version"] == {"version": "2.22.0", "git_hash": "abc"}

@@ -50,10 +50,7 @@ def test_an_hour_of_short_epochs_makes_a_short_log(capsys):
 def test_only_new_validation_cycles_are_shown(capsys):
     resumed, next_one = Recorded(Record(validation=CYCLES[:1])), Recorded(Record(validation=CYCLES[:2]))
     play([resumed, stepped(1, 9), resumed, next_one, next_one])
-    assert (
-        capsys.readouterr().err
-        == "[[b]cnn] Epoch 2: validation loss 0.5500, accuracy 0.8000, mean AUC 0.9400\n"
-    )
+    assert capsys.readouterr().err == "[[b]cnn] Epoch 2: validation loss 0.5500, accuracy 0.8000, mean AUC 0.9400\n"
 
 
 def test_quiet_prints_nothing_but_the_summary_that_was_asked_for(capsys):

@@ -56,9 +56,7 @@ def test_a_synthetic_run_shows_its_conditions_and_speed_but_no_quality():
 
 def test_a_class_without_positives_is_left_out_of_the_mean_and_a_partial_score_is_labelled():
     quality = made_up_quality(split_examples=10_000)
-    quality = structs.replace(
-        quality, classes=[*quality.classes, ClassQuality(name="elk", positives=0, auc=None)]
-    )
+    quality = structs.replace(quality, classes=[*quality.classes, ClassQuality(name="elk", positives=0, auc=None)])
     text = shown(trained_result(quality=quality, data=DataInfo(name="mnist", subset=True)))
     assert "300 of 10,000 test examples (partial, subset)" in text
     assert "0.8500 (95%: 0.8400 to 0.8600, over 3 of 4 classes)" in text
@@ -104,9 +102,7 @@ def test_a_gpu_metric_that_is_missing_comes_with_its_reason():
 @pytest.mark.parametrize("mode", ["train", "synthetic", "eval", "score"])
 @pytest.mark.parametrize("status", ["running", "failed", "interrupted"])
 def test_a_run_that_measured_nothing_shows_its_state_and_leaves_errors_to_the_caller(mode, status):
-    bare = Result(
-        id="a", group="g", started_at="", run_dir="here", mode=mode, status=status, data=DataInfo(name="x")
-    )
+    bare = Result(id="a", group="g", started_at="", run_dir="here", mode=mode, status=status, data=DataInfo(name="x"))
     text = shown(structs.replace(bare, error=Failure("error", "boom"), warnings=[Notice("w", "boom")]))
     assert status in text
     assert "examples/s" not in text
@@ -127,9 +123,7 @@ def test_names_stay_text_within_80_columns_in_any_encoding(encoding):
 
 def test_repeats_show_the_interval_between_processes_and_leave_out_failures():
     def run(rate, seconds):
-        return made_up_result(
-            rate, target=Target(metric="accuracy", value=0.9, reached=True, seconds=seconds, steps=5)
-        )
+        return made_up_result(rate, target=Target(metric="accuracy", value=0.9, reached=True, seconds=seconds, steps=5))
 
     died = made_up_result(1, status="failed", error=Failure("timeout", ""), config={"stop_at": 0.9})
     text = words(printed(print_repeats, [run(900, 10), run(1000, 20), run(1000 / 0.9, 30), died]))

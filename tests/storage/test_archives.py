@@ -47,9 +47,7 @@ def test_links_and_devices_are_never_made(tmp_path, kind):
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [(tarfile.REGTYPE, "limit"), (tarfile.GNUTYPE_LONGNAME, "claims")]
-)
+@pytest.mark.parametrize(("kind", "message"), [(tarfile.REGTYPE, "limit"), (tarfile.GNUTYPE_LONGNAME, "claims")])
 def test_a_huge_member_is_refused_on_its_header_alone(tmp_path, kind, message):
     member = tarfile.TarInfo("big")
     member.type, member.size = kind, 4 * 10**9

@@ -150,9 +150,7 @@ def test_a_folder_serves_as_a_mirror(server, folder, tmp_path, place, as_url):
     assert path.read_bytes() == BODY
 
 
-@pytest.mark.parametrize(
-    "mirror", ["", "ftp://127.0.0.1", "http://", "http://me:hunter2/x@127.0.0.1", "file://x"]
-)
+@pytest.mark.parametrize("mirror", ["", "ftp://127.0.0.1", "http://", "http://me:hunter2/x@127.0.0.1", "file://x"])
 def test_a_malformed_mirror_is_refused_without_being_repeated(server, folder, mirror):
     with pytest.raises(UsageError, match="--mirror must be") as caught:
         fetch([remote(server)], folder, mirrors=[mirror])

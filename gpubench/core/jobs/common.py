@@ -40,9 +40,7 @@ def checked_network(job: Job, replicas: Replicas, channel: Channel) -> Network:
         "cuda_version": build.get("cuda_version"),
         "cudnn_version": build.get("cudnn_version"),
     }
-    channel.send(
-        Ready(model=network.info(), tuning=tuning, summary=network.summary() if config.summary else None)
-    )
+    channel.send(Ready(model=network.info(), tuning=tuning, summary=network.summary() if config.summary else None))
     return network
 
 

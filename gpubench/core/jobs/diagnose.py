@@ -46,19 +46,17 @@ def run(job: Job, channel: Channel) -> Finished:
 def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     assert job.config.seconds is not None
     network = checked_network(job, replicas, channel)
-    real = Trainer(network, replicas, training_feed(job, network, replicas, channel), [])
+    real = Trainer(network, replicas, training_feed(job, network, replicas, channel), [], job.rules["executor"])
     variants = {
         "input_alone": _Variant(real.feed, _reader(real.feed, network, replicas)),
-        "compute_alone": _synthetic(network, replicas),
+        "compute_alone": _synthetic(job, network, replicas),
         "together": _Variant(real.feed, real.run_block),
     }
     if replicas.count > 1 and replicas.workers == 1:
         alone = strategy.mirrored(job.devices.kind, 1)
-        variants["one_replica"] = _synthetic(build_network(job.config, job.task, alone, channel), alone)
+        variants["one_replica"] = _synthetic(job, build_network(job.config, job.task, alone, channel), alone)
     channel.send(Phase(name="Compiling and warming up"))
-    sizes = {
-        name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()
-    }
+    sizes = {name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()}
     values: dict[str, Any] = {name: [] for name in variants}
     for done in range(ROUNDS):
         channel.send(Phase(name="Measuring", done=done, total=ROUNDS))
@@ -74,9 +72,9 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     return Finished()
 
 
-def _synthetic(network: Network, replicas: Replicas) -> _Variant:
+def _synthetic(job: Job, network: Network, replicas: Replicas) -> _Variant:
     feed = SyntheticFeed(network, replicas)
-    return _Variant(feed, Trainer(network, replicas, feed, []).run_block)
+    return _Variant(feed, Trainer(network, replicas, feed, [], job.rules["executor"]).run_block)
 
 
 def _reader(feed: Feed, network: Network, replicas: Replicas) -> Callable[[int, int], None]:

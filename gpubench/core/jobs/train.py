@@ -27,9 +27,8 @@ def train(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     network = checked_network(job, replicas, channel)
     if job.weights_file:
         warm_start(network.model, Path(job.weights_file))
-    trainer = Trainer(
-        network, replicas, training_feed(job, network, replicas, channel), job.length.lr_drop_steps
-    )
+    feed = training_feed(job, network, replicas, channel)
+    trainer = Trainer(network, replicas, feed, job.length.lr_drop_steps, job.rules["executor"])
     predictor = Predictor(network, replicas)
     training = Training(job, trainer, predictor, channel)
     record = training.resume() if job.resume else Record()

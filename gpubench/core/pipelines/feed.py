@@ -28,9 +28,7 @@ class Feed(Protocol):
         """In the graph: each replica's (images, labels)."""
 
 
-def batches(
-    source: Source, selection: Selection, first_step: Any, local_replicas: int, channel: Channel
-) -> Any:
+def batches(source: Source, selection: Selection, first_step: Any, local_replicas: int, channel: Channel) -> Any:
     """This worker's per-replica batches, in replica order."""
     config = source.config
     if config.pipeline == "tfrecord":
@@ -49,6 +47,8 @@ def batches(
     options.deterministic = True
     options.autotune.enabled = False  # buffer depths stay what the result says they were
     options.experimental_optimization.inject_prefetch = False
+    if config.inter_op_threads == 1:  # else the input would queue behind the step for that one thread
+        options.threading.private_threadpool_size = max(1, config.parallel_calls)
     return dataset.with_options(options)
 
 
@@ -70,9 +70,7 @@ class DataFeed:
         if replicas.on_gpu or replicas.count > 1:
             options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=DEVICE_BUFFER)
             # Known to be endless, so TensorFlow adds no end-of-data exchange to each step.
-            endless = self.batches.apply(
-                tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-            )
+            endless = self.batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
             self._dataset = replicas.strategy.distribute_datasets_from_function(lambda _: endless, options)
         self._streams = config.pipeline == "tfrecord"
         in_flight = -(-config.parallel_calls // (config.batch_size * local))
@@ -107,9 +105,7 @@ class SyntheticFeed:
         for replica, (pixels, labels) in enumerate(copies, start=replicas.first):
             random = np.random.default_rng([config.seed, replica])
             pixels.assign(random.integers(0, task.pixel_max, pixels.shape, np.uint8, endpoint=True))
-            labels.assign(
-                random.integers(0, 2 if task.multi_label else classes, labels.shape, labels.numpy().dtype)
-            )
+            labels.assign(random.integers(0, 2 if task.multi_label else classes, labels.shape, labels.numpy().dtype))
 
     def start_at(self, step: int) -> None:
         """There is no position to keep."""

@@ -61,9 +61,7 @@ class Framing:
         pixels = np.asarray(images).view(f"V{images.shape[3]}" if images.shape[3] > 1 else np.uint8)[..., 0]
         batch = np.empty((len(rows), side, side), pixels.dtype)
         corners = self.corner(stored, draws).astype(int).tolist()
-        for index, (row, (top, left), flip) in enumerate(
-            zip(rows.tolist(), corners, flipped(draws), strict=True)
-        ):
+        for index, (row, (top, left), flip) in enumerate(zip(rows.tolist(), corners, flipped(draws), strict=True)):
             window = pixels[row, top : top + side, left : left + side]
             batch[index] = window[:, ::-1] if flip else window
         return batch.view(np.uint8).reshape(len(rows), side, side, -1)

@@ -18,9 +18,7 @@ def batches(source: Source, selection: Selection, first_step: Any) -> Any:
     pack, rows = source.stored()
     size, side = source.config.batch_size, source.framing.crop_side(pack.shape[1])
     step_bytes = source.config.global_batch_size * side * side * source.channels
-    steps = max(
-        1, min(CHUNK_BYTES // step_bytes, MOST_STEPS_PER_CHUNK, len(rows) // source.config.global_batch_size)
-    )
+    steps = max(1, min(CHUNK_BYTES // step_bytes, MOST_STEPS_PER_CHUNK, len(rows) // source.config.global_batch_size))
 
     def gather(step: np.int64) -> tuple[np.ndarray, ...]:
         positions, draws = selection.take(int(step), steps)
@@ -32,9 +30,7 @@ def batches(source: Source, selection: Selection, first_step: Any) -> Any:
         source.label_spec(None, size),
     )
     parallel = source.parallel_calls and min(source.parallel_calls, 8)  # more only contend for Python's lock
-    chunks = step_numbers(selection, first_step, steps).map(
-        lambda step: from_numpy(gather, step, specs), parallel
-    )
+    chunks = step_numbers(selection, first_step, steps).map(lambda step: from_numpy(gather, step, specs), parallel)
     if side == source.framing.side:
         return chunks.unbatch()
     return chunks.unbatch().map(

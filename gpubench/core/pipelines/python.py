@@ -27,9 +27,7 @@ def batches(source: Source, selection: Selection, first_step: Any) -> Any:
 
     specs = (tf.TensorSpec([size, side, side, source.channels], tf.uint8), source.label_spec(size))
     return tf.data.Dataset.from_tensors(0).flat_map(
-        lambda _: tf.data.Dataset.from_generator(
-            generate, args=(first_step.read_value(),), output_signature=specs
-        )
+        lambda _: tf.data.Dataset.from_generator(generate, args=(first_step.read_value(),), output_signature=specs)
     )
 
 
@@ -41,11 +39,9 @@ def _example(source: Source, position: int, draws: np.ndarray) -> np.ndarray:
     file = source.files[position]
     picture = open_picture(Path(file), file).convert("L" if source.channels == 1 else "RGB")
     if source.pack is not None:
-        stored = _resized(np.atleast_3d(picture), source.pack.shape[1])
+        stored = _resized(np.atleast_3d(np.asarray(picture)), source.pack.shape[1])
         return _resized(framing.cut(stored[None], np.zeros(1, int), draws[None])[0], framing.side)
-    top, left, height, width = map(
-        int, framing.box(np.float32(picture.height), np.float32(picture.width), draws, min)
-    )
+    top, left, height, width = map(int, framing.box(np.float32(picture.height), np.float32(picture.width), draws, min))
     image = _resized(np.asarray(picture.crop((left, top, left + width, top + height))), framing.side)
     return image[:, ::-1] if framing.random and flipped(draws) else image
 
@@ -54,4 +50,4 @@ def _resized(image: np.ndarray, side: int) -> np.ndarray:
     if image.shape[:2] == (side, side):
         return image
     picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    return np.atleast_3d(picture.resize((side, side), Image.Resampling.BILINEAR))
+    return np.atleast_3d(np.asarray(picture.resize((side, side), Image.Resampling.BILINEAR)))

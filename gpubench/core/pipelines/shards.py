@@ -75,9 +75,7 @@ def _write(source: Source, positions: np.ndarray, path: Path) -> None:
                     example = tf.train.Example()
                     features = example.features.feature
                     features["image/encoded"].bytes_list.value.append(_encoded(source, position))
-                    features["image/class/label"].int64_list.value.extend(
-                        np.ravel(source.labels[position]).tolist()
-                    )
+                    features["image/class/label"].int64_list.value.extend(np.ravel(source.labels[position]).tolist())
                     writer.write(example.SerializeToString())
         except tf.errors.ResourceExhaustedError as error:
             raise OSError(28, "No space left on device") from error

@@ -28,13 +28,7 @@ def batches(source: Source, selection: Selection, first_step: Any) -> Any:
             return framed(raw, draws, source.framing), label
         return decoded(tf.io.read_file(raw), draws, source.framing, shape), label
 
-    raw = (
-        tf.TensorSpec([None], tf.string)
-        if files is not None
-        else tf.TensorSpec([None, *(shape or ())], tf.uint8)
-    )
+    raw = tf.TensorSpec([None], tf.string) if files is not None else tf.TensorSpec([None, *(shape or ())], tf.uint8)
     specs = (raw, tf.TensorSpec([None, DRAWS], tf.float32), source.label_spec(None))
-    examples = (
-        step_numbers(selection, first_step, 1).map(lambda step: from_numpy(pick, step, specs)).unbatch()
-    )
+    examples = step_numbers(selection, first_step, 1).map(lambda step: from_numpy(pick, step, specs)).unbatch()
     return examples.map(prepare, source.parallel_calls).batch(source.config.batch_size, drop_remainder=True)

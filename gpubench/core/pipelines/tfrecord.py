@@ -26,10 +26,7 @@ def batches(source: Source, files: list[RecordFile], selection: Selection, first
         draws = tf.random.stateless_uniform([DRAWS], tf.stack([seed, position]))
         return decoded(data["image/encoded"], draws, source.framing, shape), tf.gather(labels, position)
 
-    if isinstance(selection, Shuffled):
-        records = _endless(source, files, selection)
-    else:
-        records = _once(files, selection)
+    records = _endless(source, files, selection) if isinstance(selection, Shuffled) else _once(files, selection)
     seeded = tf.data.Dataset.from_tensors(0).flat_map(
         lambda _: tf.data.Dataset.range(source.config.seed * 2**31 + first_step.read_value(), 2**63 - 1)
     )
@@ -61,9 +58,7 @@ def _endless(source: Source, files: list[RecordFile], selection: Shuffled) -> An
     """Workers take whole shards, or disjoint records of each where shards are too few to go round."""
     workers, index = selection.workers, selection.worker_index
     files = _only(files, lambda positions: positions >= 0)
-    files = (
-        files[index::workers] if len(files) >= workers else _only(files, lambda own: own % workers == index)
-    )
+    files = files[index::workers] if len(files) >= workers else _only(files, lambda own: own % workers == index)
     cycle = min(OPEN_FILES, len(files))
     numbers = tf.data.Dataset.range(len(files)).shuffle(len(files), seed=selection.seed + 1)
     records = numbers.interleave(

@@ -45,9 +45,7 @@ def open_set(request: DataRequest) -> Dataset:
     def build(folder: Path) -> Dataset:
         is_archive = _batch_of(paths[0].name) is None
         source = paths[0] if is_archive else paths[0].parent
-        return _build(
-            folder, source, _from_archive(source, request.progress) if is_archive else _loose(paths)
-        )
+        return _build(folder, source, _from_archive(source, request.progress) if is_archive else _loose(paths))
 
     return cached_dataset(request.cache_dir, NAME, stamp(paths), build, request.progress)
 
@@ -80,9 +78,7 @@ def _loose(paths: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
         with reading(path):
             if (size := path.stat().st_size) > MAX_BATCH_BYTES:
                 limit = readable_size(MAX_BATCH_BYTES)
-                raise DataError(
-                    f"{path} is {readable_size(size)}; the limit for a CIFAR-10 batch is {limit}."
-                )
+                raise DataError(f"{path} is {readable_size(size)}; the limit for a CIFAR-10 batch is {limit}.")
             contents = path.read_bytes()
         yield str(path), contents
 

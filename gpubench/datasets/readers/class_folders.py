@@ -41,9 +41,7 @@ def open_class_folders(
     pictures = _listed(parts, list(classes))
     paths = [picture.path for picture in pictures]
     closed = {path for path in paths if not os.access(path, os.R_OK)}
-    scan_stamp = stamp(
-        (path for path in paths if path not in closed), _SCAN_FORMAT, sorted(closed), list(parts)
-    )
+    scan_stamp = stamp((path for path in paths if path not in closed), _SCAN_FORMAT, sorted(closed), list(parts))
     scan = cached_folder(request, f"{facts.name}-scan", scan_stamp, partial(_scan, request, paths))
 
     def build(folder: Path) -> Dataset:
@@ -75,9 +73,7 @@ def _classes(facts: ImageSet, folders: list[Path]) -> tuple[dict[str, str], dict
     place, notes = folders[0].parent, {}
     classes = {folder.name: as_text(folder.name) for folder in folders}
     if len(classes) < 2:
-        raise DataError(
-            f"{place} has only the class folder {some(classes.values())}. Training needs two or more."
-        )
+        raise DataError(f"{place} has only the class folder {some(classes.values())}. Training needs two or more.")
     if facts.readable_names:
         classes = _readable(facts, place, list(classes))
     elif facts.classes and len(classes) > facts.classes:
@@ -124,9 +120,7 @@ def _listed(parts: dict[str, list[Path]], class_names: list[str]) -> list[_Pictu
             if not found:
                 empty.append(as_text(folder))
     if empty:
-        raise DataError(
-            f"No images in {some(empty)}. Each folder there is a class: fill it, or move it away."
-        )
+        raise DataError(f"No images in {some(empty)}. Each folder there is a class: fill it, or move it away.")
     return pictures
 
 
@@ -147,9 +141,7 @@ def _sound(pictures: list[_Picture], checks: list[Checked], classes: list[str]) 
         lost = set(range(len(classes))) - {picture.label for picture, _ in kept}
         if lost and part in ("train", UNSPLIT):
             names = some(classes[label] for label in sorted(lost))
-            raise DataError(
-                f"Every training image of {names} is damaged. Replace them, or move the class away."
-            )
+            raise DataError(f"Every training image of {names} is damaged. Replace them, or move the class away.")
         if not kept:
             raise DataError(f"Every {part} image is damaged. Run without --skip-damaged to see how.")
     return rows

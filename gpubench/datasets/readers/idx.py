@@ -87,9 +87,7 @@ def _build(folder: Path, name: str, classes: Sequence[str], paths: list[Path]) -
     dataset = small.pack(folder, name, classes, (train[valid:], train[:valid], test), notes)
     if dataset.subset or dataset.fingerprint == _FINGERPRINTS[name]:
         return dataset
-    note = (
-        f"These files have the size of {name} but other contents. Scores may not compare with published ones."
-    )
+    note = f"These files have the size of {name} but other contents. Scores may not compare with published ones."
     return structs.replace(dataset, notes={"not-official": note})
 
 
@@ -122,9 +120,7 @@ def read_idx(path: Path, most_examples: int) -> np.ndarray:
         file = maybe_gzipped(raw)
         magic = file.read(4)
         if magic not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
-            raise DataError(
-                f"{path} is not an idx file of bytes: it starts with {magic!r}. Get a fresh copy."
-            )
+            raise DataError(f"{path} is not an idx file of bytes: it starts with {magic!r}. Get a fresh copy.")
         shape = struct.unpack(f">{magic[3]}I", _exactly(file, 4 * magic[3]))
         small.check_count(shape[0], most_examples, path)
         if shape[1:] not in ((), (_SIDE, _SIDE)):
@@ -155,8 +151,6 @@ def _read_npy(archive: zipfile.ZipFile, key: str, most_examples: int) -> np.ndar
     if f"{key}.npy" not in archive.namelist():
         raise DataError(f"{archive.filename} has no {key}; Keras' file has {', '.join(_NPZ_KEYS)}.")
     if archive.getinfo(f"{key}.npy").file_size > most_examples * _SIDE * _SIDE + (1 << 16):
-        raise DataError(
-            f"{archive.filename}: {key} is larger than {most_examples:,} uint8 examples, the limit."
-        )
+        raise DataError(f"{archive.filename}: {key} is larger than {most_examples:,} uint8 examples, the limit.")
     with archive.open(f"{key}.npy") as file:
         return np.lib.format.read_array(file, allow_pickle=False)

@@ -42,9 +42,7 @@ class Contents:
 
 def as_splits(parts: Mapping[str, list[Path]]) -> dict[str, list[Path]]:
     """Beside no test part, a validation part is the one to score."""
-    return {
-        "test" if part == "valid" and "test" not in parts else part: parts[part] for part in sorted(parts)
-    }
+    return {"test" if part == "valid" and "test" not in parts else part: parts[part] for part in sorted(parts)}
 
 
 def some(names: Iterable[object]) -> str:

@@ -104,9 +104,7 @@ def class_folders(parts: dict[str, Path]) -> tuple[dict[str, list[Path]], dict[s
     """Each split's class folders, which have the same names in all of them; and notes."""
     found, notes = {part: subfolders(folder) for part, folder in parts.items()}, {}
     if "valid" in found and found.get("test") == []:  # as in competitions, and ImageNet itself
-        notes["unlabelled-test"] = (
-            f"{parts['test']} has no class folders, so {parts['valid']} is scored instead."
-        )
+        notes["unlabelled-test"] = f"{parts['test']} has no class folders, so {parts['valid']} is scored instead."
         del found["test"]
     first = min(found, key=lambda part: part != "train")
     for part, folders in found.items():
@@ -116,14 +114,10 @@ def class_folders(parts: dict[str, Path]) -> tuple[dict[str, list[Path]], dict[s
         ours, theirs = ({as_text(each.name) for each in side} for side in (found[first], folders))
         if ours != theirs:
             sides = ((first, ours - theirs), (part, theirs - ours))
-            only = "; ".join(
-                f"only {parts[side]} has {some(sorted(names))}" for side, names in sides if names
-            )
+            only = "; ".join(f"only {parts[side]} has {some(sorted(names))}" for side, names in sides if names)
             raise DataError(f"The parts have different classes: {only}. Give each the same class folders.")
         if loose := loose_pictures(parts[part]):
-            notes[f"loose-images-{part}"] = (
-                f"Left out {loose:,} image(s) in {parts[part]}: they have no class folder."
-            )
+            notes[f"loose-images-{part}"] = f"Left out {loose:,} image(s) in {parts[part]}: they have no class folder."
     return as_splits(found), notes
 
 

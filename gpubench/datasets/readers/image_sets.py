@@ -23,9 +23,7 @@ def open_image_set(facts: ImageSet, request: DataRequest, archives: Sequence[str
     try:
         if dataset := _first(facts, request, folders):
             return dataset
-        for archive in (
-            folder / name for folder in folders for name in archives if (folder / name).is_file()
-        ):
+        for archive in (folder / name for folder in folders for name in archives if (folder / name).is_file()):
             fill = partial(_unpack, archive, request)
             unpacked = cached_folder(request, f"{facts.name}-files", stamp([archive]), fill) / "files"
             if dataset := _first(facts, request, [unpacked, *image_layouts.subfolders(unpacked)]):
@@ -43,9 +41,7 @@ def _unpack(archive: Path, request: DataRequest, folder: Path) -> None:
 
 
 def _first(facts: ImageSet, request: DataRequest, roots: list[Path]) -> Dataset | None:
-    own = (
-        facts.classes is None
-    )  # a published set has a published split, so only the user's own gets a new one
+    own = facts.classes is None  # a published set has a published split, so only the user's own gets a new one
     for root in roots:
         if shards := image_layouts.shard_files(root):
             return open_shards(facts, request, shards)

@@ -54,6 +54,4 @@ def _too_large(name: str, size: str) -> DataError:
 
 
 def _damaged(name: str, cause: str) -> DataError:
-    return DataError(
-        f"The image {name} is damaged or unreadable: {cause}. Replace it, or use --skip-damaged."
-    )
+    return DataError(f"The image {name} is damaged or unreadable: {cause}. Replace it, or use --skip-damaged.")

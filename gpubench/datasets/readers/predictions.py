@@ -46,9 +46,7 @@ def read_predictions(
 ) -> Predictions:
     """Join the file's rows to `names`, compared through `key`, and its columns to `classes`."""
     expected = f"an image column (titled image or Image Index) and a column per class, such as {classes[0]}"
-    table = read_table(
-        path, lambda cells: any(plain(cell) in map(plain, _NAME_TITLES) for cell in cells), expected
-    )
+    table = read_table(path, lambda cells: any(plain(cell) in map(plain, _NAME_TITLES) for cell in cells), expected)
     name_column = find_column(path, table.header, *_NAME_TITLES) or 0
     columns, logits = _class_columns(path, table.header, classes)
     known = {key(name): place for place, name in enumerate(names)}
@@ -57,9 +55,7 @@ def read_predictions(
         name = cells[name_column].removeprefix("'")
         place = known.get(key(name))
         if place is None:
-            raise row_error(
-                path, line, f"the label table has no image {name!r}; its names are like {names[0]}."
-            )
+            raise row_error(path, line, f"the label table has no image {name!r}; its names are like {names[0]}.")
         if place in rows:
             raise row_error(path, line, f"{name} is also in row {rows[place][0]}. Keep one row per image.")
         values = [_number(cells[column]) for column in columns]
@@ -120,10 +116,6 @@ def _number(cell: str) -> float:
     """Also with a decimal comma or a percent sign, as spreadsheets write; NaN for anything else."""
     text = cell.removeprefix("'").replace(",", ".").replace("\N{MINUS SIGN}", "-")
     try:
-        return (
-            float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-            if "_" not in text
-            else math.nan
-        )
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1) if "_" not in text else math.nan
     except ValueError:
         return math.nan

@@ -30,9 +30,7 @@ def samples(dataset: Dataset, pixel_max: int) -> list[Sample]:
         else:
             picture = _small(Path(index["files"][row]), index["files"][row])
         label = index["labels"][row]
-        chosen.append(
-            (picture, [dataset.classes[n] for n in (np.flatnonzero(label) if label.ndim else [label])])
-        )
+        chosen.append((picture, [dataset.classes[n] for n in (np.flatnonzero(label) if label.ndim else [label])]))
     return chosen
 
 
@@ -60,9 +58,7 @@ def _small(source: Path | bytes, name: str) -> Image.Image:
 def _from_shards(dataset: Dataset, split: Split) -> list[Sample]:
     records = list(islice(_usable_records(split.shards), _RECORDS_TO_CHOOSE_FROM))
     labels = np.array([label - dataset.label_base for _, _, label in records])
-    return [
-        (_small(records[row][1], records[row][0]), [dataset.classes[labels[row]]]) for row in _spread(labels)
-    ]
+    return [(_small(records[row][1], records[row][0]), [dataset.classes[labels[row]]]) for row in _spread(labels)]
 
 
 def _usable_records(shards: Sequence[Shard]) -> Iterator[tuple[str, bytes, int]]:

@@ -127,9 +127,7 @@ def _decoded(data: bytes, name: str) -> Image.Image:
         try:  # Pillow decodes past a wrong checksum or a missing end, and TensorFlow does not
             Image.open(io.BytesIO(data), formats=["PNG"]).verify()
         except (OSError, SyntaxError, ValueError, struct.error):
-            raise DataError(
-                _unusable(name, "is damaged: it is cut short or fails a checksum").problem
-            ) from None
+            raise DataError(_unusable(name, "is damaged: it is cut short or fails a checksum").problem) from None
     return picture
 
 

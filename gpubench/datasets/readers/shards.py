@@ -51,9 +51,7 @@ def open_shards(facts: ImageSet, request: DataRequest, parts: dict[str, list[Pat
         by_path = {shard.path: shard for shard in scanned}
         shards = {part: [by_path[str(path)] for path in parts[part]] for part in parts}
         dataset = _build(facts, request, shards, folder)
-        return msgspec.structs.replace(
-            dataset, notes=dataset.notes | notes, subset=dataset.subset or bool(absent)
-        )
+        return msgspec.structs.replace(dataset, notes=dataset.notes | notes, subset=dataset.subset or bool(absent))
 
     choices = (
         scan_stamp,
@@ -116,9 +114,7 @@ def _build(facts: ImageSet, request: DataRequest, parts: dict[str, list[_Scanned
     return msgspec.structs.replace(dataset, label_base=base)
 
 
-def _settle_labels(
-    facts: ImageSet, request: DataRequest, shards: list[_Scanned]
-) -> tuple[Literal[0, 1], int, str]:
+def _settle_labels(facts: ImageSet, request: DataRequest, shards: list[_Scanned]) -> tuple[Literal[0, 1], int, str]:
     """The first label, the number of classes, and a note that says how the first was settled."""
     labels = [(check.label, shard.path) for shard in shards for _, check in shard.sound()]
     (low, low_path), (high, high_path) = min(labels), max(labels)

@@ -34,9 +34,7 @@ def numbered(prefix: str, images: np.ndarray, labels: np.ndarray) -> Examples:
 
 def refuse_holdout(request: DataRequest, name: str) -> None:
     if request.holdout is not None:
-        raise UsageError(
-            f"--holdout {request.holdout:g}: {name} has a validation part already. Leave it out."
-        )
+        raise UsageError(f"--holdout {request.holdout:g}: {name} has a validation part already. Leave it out.")
 
 
 def check_labels(labels: np.ndarray, images: int, classes: int, source: object) -> None:

@@ -100,9 +100,7 @@ def parse_example(record: bytes, name: str) -> tuple[bytes, int]:
 
 
 def _bad_record(name: str, problem: str) -> DataError:
-    return DataError(
-        f"Record {name} {problem}. Replace the shard, or leave the record out with --skip-damaged."
-    )
+    return DataError(f"Record {name} {problem}. Replace the shard, or leave the record out with --skip-damaged.")
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -39,9 +39,7 @@ _INDEX_FORMAT = 1
 
 def open_xrays(request: DataRequest) -> Dataset:
     if request.holdout is not None:
-        raise UsageError(
-            "chestxray has its own validation patients, so --holdout does not apply. Leave it out."
-        )
+        raise UsageError("chestxray has its own validation patients, so --holdout does not apply. Leave it out.")
     table = find_table(request)
     lists = list_files(table.parent, request.split_scheme)
     labels = cache(lambda: read_labels(table))  # a cache hit never reads it
@@ -112,9 +110,7 @@ def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request:
     )
 
 
-def _match(
-    entries: list[Entry], listed: Labels, skip_damaged: bool
-) -> tuple[dict[str, Entry], list[str], int]:
+def _match(entries: list[Entry], listed: Labels, skip_damaged: bool) -> tuple[dict[str, Entry], list[str], int]:
     """Each listed image's entry by key, where the damaged ones are, and how many images have no label."""
     copies = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: entry.origin):

@@ -20,18 +20,14 @@ _ARCHIVES = (
     ("ioqwiy20ihqwyr8pf4c24eazhh281pbu", 2_914_187_733, "dc9fda1757c2de0032b63347a7d2895c"),
 )
 ARCHIVES = tuple(
-    RemoteFile(
-        f"images_{part:03}.tar.gz", (f"https://nihcc.box.com/shared/static/{box}.gz",), md5=md5, size=size
-    )
+    RemoteFile(f"images_{part:03}.tar.gz", (f"https://nihcc.box.com/shared/static/{box}.gz",), md5=md5, size=size)
     for part, (box, size, md5) in enumerate(_ARCHIVES, start=1)
 )
 
 # Box has no documented address for the small files, so third parties' copies follow it.
 _BOX = "https://nihcc.app.box.com/index.php?rm=box_download_shared_file"
 _COPY = "https://huggingface.co/datasets/alkzar90/NIH-Chest-X-ray-dataset/resolve/main/data"
-_PINNED_COPY = (
-    "https://huggingface.co/datasets/yeigen/nih-chest-xray/resolve/c0b558ec72f1ce434f7355f0f5cf914e2d62c60a"
-)
+_PINNED_COPY = "https://huggingface.co/datasets/yeigen/nih-chest-xray/resolve/c0b558ec72f1ce434f7355f0f5cf914e2d62c60a"
 
 
 def _split_list(name: str, box: int, size: int, sha256: str) -> RemoteFile:
@@ -67,9 +63,7 @@ LABEL_FILES = (
 def fetch_xrays(request: FetchRequest) -> None:
     """The label files first, in a call of their own: they serve even where 45 GB do not fit."""
     if wrong := [part for part in request.parts if not 1 <= part <= len(ARCHIVES)]:
-        raise UsageError(
-            f"--parts has {wrong[0]}, but chestxray's archives are numbered 1 to {len(ARCHIVES)}."
-        )
+        raise UsageError(f"--parts has {wrong[0]}, but chestxray's archives are numbered 1 to {len(ARCHIVES)}.")
     archives = [ARCHIVES[part - 1] for part in sorted(set(request.parts))] or ARCHIVES
     for files in (LABEL_FILES, archives):
         fetch(files, request.cache_dir / "chestxray", mirrors=request.mirrors, progress=request.progress)

@@ -91,9 +91,7 @@ def read_labels(path: Path) -> Labels:
         first = entries.setdefault(key, entry)
         if first[:2] != entry[:2]:
             what = "other findings" if first[0] == entry[0] else "another patient"
-            raise row_error(
-                path, line, f"{name} is also in row {first[3]}, with {what}. Keep one of the two."
-            )
+            raise row_error(path, line, f"{name} is also in row {first[3]}, with {what}. Keep one of the two.")
     if not entries:
         raise DataError(f"{path} has a header but no rows.")
     keys = sorted(entries, key=lambda key: (entries[key][0], key))

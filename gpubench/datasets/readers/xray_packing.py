@@ -57,9 +57,7 @@ def pack_images(folder: Path, sources: Sources, is_needed: Callable[[str], bool]
             try:
                 # Each thread starts at another archive, as one gzip stream cannot feed many cores.
                 turns = (thread % len(streams) for thread in range(threads))
-                jobs = [
-                    pool.submit(_work, streams[at:] + streams[:at], store, is_needed, stop) for at in turns
-                ]
+                jobs = [pool.submit(_work, streams[at:] + streams[:at], store, is_needed, stop) for at in turns]
                 _watch(jobs, store, lambda: progress("Packing X-rays", store.rows, total, "images"))
             finally:
                 stop.set()
@@ -108,9 +106,7 @@ def _watch(jobs: list[Future[None]], store: Store, report: Callable[[], None]) -
         report()
 
 
-def _work(
-    streams: list[_Stream], store: Store, is_needed: Callable[[str], bool], stop: threading.Event
-) -> None:
+def _work(streams: list[_Stream], store: Store, is_needed: Callable[[str], bool], stop: threading.Event) -> None:
     for stream in streams:
         while not stop.is_set() and (item := stream.take()):
             source, member, picture = item

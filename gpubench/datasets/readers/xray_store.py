@@ -57,10 +57,7 @@ class Store:
         self.entries = read_journal(folder)
         rows = [entry.row for entry in self.entries if entry.row is not None]
         self.rows = len(rows)
-        if (
-            rows != list(range(self.rows))
-            or self._pixels.stat().st_size < _HEADER_BYTES + self.rows * ROW_BYTES
-        ):
+        if rows != list(range(self.rows)) or self._pixels.stat().st_size < _HEADER_BYTES + self.rows * ROW_BYTES:
             self.entries, self.rows = [], 0
         self._saved = len(self.entries), len(_lines(self.entries))  # in the journal: entries, bytes
         self._journal.touch()
@@ -85,9 +82,7 @@ class Store:
         with self._lock:
             fresh, shape = self.entries[self._saved[0] :], (self.rows, SIDE, SIDE, 1)
         with self._pixels.open("r+b") as file:
-            np.lib.format.write_array_header_1_0(
-                file, {"descr": "|u1", "fortran_order": False, "shape": shape}
-            )
+            np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
             file.flush()
             os.fsync(file.fileno())
         with self._journal.open("r+b") as journal:  # not appended: a try that was interrupted is overwritten

@@ -54,9 +54,7 @@ class Chart:
     wide: bool = False
 
 
-def chart(
-    title: str, draw: Callable[[Axes], None], caption: str = "", inches: tuple[float, float] = HALF
-) -> Chart:
+def chart(title: str, draw: Callable[[Axes], None], caption: str = "", inches: tuple[float, float] = HALF) -> Chart:
     """Call `draw` on fresh axes in the report's style, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts

@@ -136,8 +136,6 @@ def _mark_nights(axes: Axes, days: np.ndarray, points: Sequence[Point]) -> None:
             axes.plot(days[hits], rates, marker, color=color, markersize=6.5, label=name)
     along = axes.get_xaxis_transform()  # a failed night may have no rate, so it is marked on the floor
     if failed := [i for i, point in enumerate(points) if point.verdict == "failed"]:
-        axes.plot(
-            days[failed], [0.05] * len(failed), "X", color=RED, markersize=7, transform=along, label="failed"
-        )
+        axes.plot(days[failed], [0.05] * len(failed), "X", color=RED, markersize=7, transform=along, label="failed")
     if restarts := [i for i, point in enumerate(points) if point.restarted]:
         axes.vlines(days[restarts], 0, 1, GREY, "dashed", label="new baseline", linewidth=1, transform=along)

@@ -21,9 +21,7 @@ from gpubench.result import Result
 
 def html_page(parts: Sequence[Part], skipped: Sequence[str] = ()) -> str:
     """`skipped` says which files could not be read: whoever is sent the page never sees stderr."""
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     source = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
     laid_out = [{**vars(part), "cards": _cards(part), "details": _details(part)} for part in parts]
     page = environment.from_string(source).render(

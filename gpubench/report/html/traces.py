@@ -33,9 +33,7 @@ def trace_charts(result: Result) -> list[Chart]:
     memory = {"resident": "rss_bytes", "without mapped files": "heap_bytes"}
     charts = [
         _trace("CPU", "%", seconds, {name: _column(samples, field) for name, field in cpu.items()}),
-        _trace(
-            "Memory", "GiB", seconds, {name: _column(samples, field) / GIB for name, field in memory.items()}
-        ),
+        _trace("Memory", "GiB", seconds, {name: _column(samples, field) / GIB for name, field in memory.items()}),
     ]
     cards = {
         gpu_label(result, uuid): [next((gpu for gpu in s.gpus if gpu.uuid == uuid), None) for s in samples]
@@ -88,6 +86,4 @@ def _trace(title: str, unit: str, seconds: np.ndarray, lines: Mapping[str, np.nd
         legend_above(axes)
 
     averaged = len(seconds) > MOST_POINTS
-    return chart(
-        title, draw, f"{len(seconds):,} samples, averaged to {MOST_POINTS} points." if averaged else ""
-    )
+    return chart(title, draw, f"{len(seconds):,} samples, averaged to {MOST_POINTS} points." if averaged else "")

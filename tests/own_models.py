@@ -1,0 +1,41 @@
+"""Small models for `--model FILE.py:function`."""
+
+import keras
+from keras import layers
+
+
+def plain(input_shape, classes):
+    """No batch norm and no dropout, so any number of replicas must learn the same."""
+    hidden = [layers.Conv2D(4, 3, activation="tanh"), layers.Flatten()]
+    return keras.Sequential([keras.Input(input_shape), *hidden, layers.Dense(classes)])
+
+
+def stateful(input_shape, classes):
+    """Everything that a checkpoint could forget."""
+    hidden = [layers.Conv2D(4, 3, 2), layers.BatchNormalization(momentum=0.9), layers.ReLU(), layers.Dropout(0.3)]
+    return keras.Sequential([keras.Input(input_shape), *hidden, layers.Flatten(), layers.Dense(classes)])
+
+
+def softmax(input_shape, classes):
+    return keras.Sequential([*plain(input_shape, classes).layers, layers.Activation("softmax")])
+
+
+def flat():
+    return keras.Sequential([keras.Input([64]), layers.Rescaling(1 / 16), layers.Dense(10)])
+
+
+def large():
+    return keras.Sequential([keras.Input([20, 20, 3]), layers.Flatten(), layers.Dense(7)])
+
+
+def seven(input_shape):
+    return plain(input_shape, 7)
+
+
+def penalised(input_shape, classes):
+    head = layers.Dense(classes, kernel_regularizer=keras.regularizers.L2(0.1))
+    return keras.Sequential([keras.Input(input_shape), layers.Flatten(), head])
+
+
+def broken():
+    raise KeyError("no such thing")

@@ -1,0 +1,51 @@
+"""Stands in for the TensorFlow worker: real pipes, signals and files, with a scripted fate."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from gpubench import protocol
+from gpubench.core.channel import open_channel
+from gpubench.result import WEIGHTS_FILE, Block, ModelInfo
+from gpubench.storage.arrays import save_arrays
+from gpubench.storage.packs import read_index
+
+job = msgspec.json.decode(sys.stdin.buffer.readline(), type=protocol.Job)
+channel, fate = open_channel(int(sys.argv[1])), os.environ.get("FATE", "")
+channel.send(protocol.Ready(model=ModelInfo(name="fake", input_shape=[8, 8, 1], parameters=1), tuning={}))
+if job.kind == "train":
+    channel.send(protocol.Recorded(record=protocol.Record()))
+    block = Block(first_step=0, steps=30, examples=3000, seconds=3.0, loss=1.0)
+    channel.send(protocol.Stepped(block=block, timed=True, ended_at=time.time()))
+if fate.startswith("signal"):
+    os.kill(os.getppid(), signal.SIGINT)
+    channel.stop.wait(20)
+    if fate == "signal-twice":
+        os.kill(os.getppid(), signal.SIGINT)
+    else:
+        channel.send(protocol.Finished(interrupted=True))
+elif fate == "die" and job.worker_index == job.devices.workers - 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+elif fate == "abort":
+    print("CUDA_ERROR_OUT_OF_MEMORY", flush=True)
+    os._exit(134)
+elif fate == "stuck-all-reduce":
+    channel.send(protocol.Phase(name="Checking the all-reduce", limit_seconds=0.3))
+elif fate == "slow":
+    channel.stop.wait(20)
+    channel.send(protocol.Finished(interrupted=True))
+elif fate in ("", "guess"):
+    if job.dataset:
+        labels = read_index(job.dataset.splits[job.config.split])["labels"]
+        logits = np.eye(job.task.classes)[labels] if labels.ndim == 1 else labels - 0.5
+        logits = np.random.default_rng(0).random(logits.shape) if fate else logits
+        save_arrays(Path(job.run_dir) / protocol.SCORES_FILE, {"logits": logits, "positions": np.arange(len(labels))})
+        save_arrays(Path(job.run_dir) / WEIGHTS_FILE, {})
+        channel.send(protocol.Scored(seconds=0.1))
+    channel.send(protocol.Finished())
+time.sleep(60)

@@ -1,0 +1,173 @@
+"""The installed command with real TensorFlow workers. Each costs many seconds, so they are few."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from gpubench.hardware.cluster import local_cluster
+from gpubench.hardware.gpus import discover
+from gpubench.storage.arrays import load_arrays
+
+pytestmark = pytest.mark.worker
+
+
+def start(*arguments, **variables):
+    """As cron would: no environment but the folders, and no stdin."""
+    env = {name: value for name, value in os.environ.items() if name.startswith("GPUBENCH_")} | variables
+    command = ["/bin/sh", "-c", 'exec "$@" <&-', "sh", sys.executable, "-m", "gpubench", *map(str, arguments)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process, code=0):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == code, err
+    assert "\x1b" not in out + err
+    return json.loads(out) if out.startswith("{") else out
+
+
+def gpubench(*arguments, **variables):
+    return finish(start(*arguments, **variables))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def checkpoint_in(folder):
+    return wait_for(lambda: next(Path(folder).glob("*/checkpoints/step-*.npz"), None))
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_for(lambda: all(map(ended, processes)))
+
+
+def weights_of(result):
+    return load_arrays(Path(result["run_dir"], "weights.npz"))
+
+
+SERVE = """
+import sys
+sys.modules["gpubench"] = None
+import numpy as np, tensorflow as tf
+model, images = tf.saved_model.load(sys.argv[1]), np.load(sys.argv[2])
+outputs = model.signatures["serving_default"](images=images)
+one = model(images[:1])
+files = model.from_files([tf.io.encode_png(image) for image in images[:3]])
+np.savez(sys.argv[3], one=one["probabilities"], files=files["probabilities"], all=outputs["probabilities"],
+         names=outputs["class_names"].numpy().astype(str), classes=outputs["classes"])
+"""
+
+
+def test_the_demo_learns_and_eval_and_export_agree_with_it(tmp_path):
+    run = gpubench("train", "--gpus", "cpu", "--json", "--min-accuracy", 0.95, "--min-auc", 0.99, "--tensorboard")
+    scored = gpubench("eval", "--gpus", "cpu", "--json")
+    assert (scored["quality"], scored["throughput"]) == (run["quality"], None)
+    assert 0 < scored["inference"]["latency_median_seconds"] <= scored["inference"]["latency_p99_seconds"]
+
+    gpubench("export", run["id"], tmp_path / "model")
+    (pack,) = Path(os.environ["GPUBENCH_CACHE_DIR"]).glob("packs/digits-*/*.npy")
+    np.save(tmp_path / "images.npy", np.load(pack)[np.load(pack.with_name("test.npz"))["rows"]])
+    paths = [tmp_path / name for name in ("model", "images.npy", "served.npz")]
+    subprocess.run([sys.executable, "-c", SERVE, *paths], check=True)
+    served = np.load(paths[2])
+    expected = np.loadtxt(Path(scored["run_dir"], "predictions.csv"), delimiter=",", skiprows=1, usecols=range(1, 11))
+    for name, count in (("all", 359), ("one", 1), ("files", 3)):
+        np.testing.assert_allclose(served[name], expected[:count], atol=1e-5)
+    assert served["names"].tolist() == [str(digit) for digit in expected.argmax(axis=1)]
+
+
+def test_two_hosts_learn_what_one_replica_does_and_only_the_chief_reports(own, tmp_path):
+    flags = ["train", "--gpus", "cpu", "--json", "--model", own("plain"), "--steps", 12]
+    alone = gpubench(*flags, "--runs-dir", tmp_path / "alone")
+    hosts = [start(*flags, "--runs-dir", tmp_path / "both", TF_CONFIG=task.tf_config()) for task in local_cluster(2)]
+    chief, other = map(finish, hosts)
+    assert (other, len(list(tmp_path.glob("both/*/result.json")))) == ("", 1)
+    assert (chief["devices"]["workers"], len(chief["worker_machines"]), chief["batch"]["per_replica"]) == (2, 2, 64)
+    for name, array in weights_of(alone).items():
+        np.testing.assert_allclose(weights_of(chief)[name], array, atol=1e-5)
+    assert chief["quality"]["loss"] == pytest.approx(alone["quality"]["loss"], abs=1e-5)
+
+
+def test_hosts_with_different_settings_are_refused():
+    hosts = [
+        start("synthetic", "--gpus", "cpu", "--seed", task.index, TF_CONFIG=task.tf_config())
+        for task in local_cluster(2)
+    ]
+    for host in hosts:
+        assert "seed" in host.communicate(timeout=100)[1]
+        assert host.returncode == 2
+
+
+def test_a_cluster_survives_a_killed_worker_and_a_killed_parent_by_resuming(own, small_cifar, tmp_path):
+    flags = ["train", "--gpus", "cpu", "--json", "--model", own("stateful"), "--dataset", "cifar10"]
+    flags += ["--data-dir", small_cifar, "--local-workers", 2, "--batch-size", 8, "--lr", 0.001, "--epochs", 40]
+    flags += ["--eval-every", 10]
+    unbroken = gpubench(*flags)
+
+    first = start(*flags, "--runs-dir", tmp_path, "--checkpoint-every", 0.05)
+    older = checkpoint_in(tmp_path)
+    workers = psutil.Process(first.pid).children()
+    workers[1].kill()
+    failed = finish(first, code=1)
+    assert (failed["status"], failed["error"]["kind"], len(workers)) == ("failed", "worker-died", 2)
+    assert gone(workers)
+
+    newest = max(older.parent.glob("step-*.npz"))
+    second = start("train", "--resume", failed["run_dir"])
+    wait_for(lambda: max(older.parent.glob("step-*.npz")) > newest)
+    workers = psutil.Process(second.pid).children()
+    second.kill()
+    finish(second, code=-signal.SIGKILL)
+    assert gone(workers)
+
+    resumed = gpubench("train", "--resume", failed["run_dir"], "--json", "--checkpoint-every", 600)
+    assert [attempt["status"] for attempt in resumed["attempts"]] == ["failed", "failed", "ok"]
+    assert resumed["quality"] == unbroken["quality"]
+    for name, array in weights_of(unbroken).items():
+        np.testing.assert_array_equal(weights_of(resumed)[name], array)
+
+
+def test_doctor_passes_a_healthy_cpu():
+    assert "all-reduce" in gpubench("doctor", "--gpus", "cpu")
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["sweep"], ["report"], ["check"], ["compare"], ["doctor"]])
+def test_help_loads_no_tensorflow(command):
+    process = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "gpubench", *command, "--help"], capture_output=True, text=True
+    )
+    assert ("Usage" in process.stdout, " tensorflow" in process.stderr) == (True, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", ["1", "all"])
+@pytest.mark.parametrize("flags", [[], ["--no-xla"], ["--precision", "fp16"]])
+def test_real_gpus_train_and_are_monitored(count, flags):
+    if not discover(os.environ).visible:
+        pytest.skip("needs an NVIDIA GPU")
+    visible = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH") if name in os.environ}
+    arguments = ["--model", "cifar-resnet8", "--dataset", "digits", "--global-batch-size", 120, "--epochs", 30]
+    run = gpubench("train", "--json", "--gpus", count, *arguments, *flags, "--min-accuracy", 0.9, **visible)
+    assert [gpu["uuid"] for gpu in run["resources"]["gpus"]] == run["devices"]["uuids"] != []
+    assert run["resources"]["tensorflow_peak_bytes"] > 0
