@@ -42,11 +42,11 @@ class Length(Struct, frozen=True, kw_only=True):
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    kind: Literal["train", "eval", "export", "diagnose", "probe"]
+    kind: Literal["train", "eval", "export", "diagnose", "ceiling", "probe"]
     config: RunConfig
     devices: Devices
     run_dir: str
-    task: Task
+    task: Task = Task(classes=0, channels=0)
     length: Length = Length()
     dataset: Dataset | None = None  # None for synthetic data
     weights_file: str | None = None
@@ -136,7 +136,7 @@ class Warned(Event, frozen=True):
 
 
 class Measured(Event, frozen=True):
-    """Findings of the diagnose and probe jobs."""
+    """Findings of the diagnose, ceiling and probe jobs."""
 
     values: dict[str, Any]
 

@@ -148,6 +148,14 @@ def test_a_cluster_survives_a_killed_worker_and_a_killed_parent_by_resuming(own,
         np.testing.assert_array_equal(weights_of(resumed)[name], array)
 
 
+def test_diagnose_finds_a_planted_delay():
+    diagnosis = gpubench(
+        "diagnose", "--gpus", "cpu", "--json", "--seconds", 0.1, "--input-delay", 0.3, "--batch-size", 4
+    )
+    assert diagnosis["verdict"] == "input-bound"
+    assert 0 < diagnosis["flops"]["achieved_per_second"] < diagnosis["flops"]["ceiling_per_second"]
+
+
 def test_doctor_passes_a_healthy_cpu():
     assert "all-reduce" in gpubench("doctor", "--gpus", "cpu")
 

@@ -117,10 +117,21 @@ def _prepare_gpus(expected: int) -> None:
         tf.config.experimental.set_memory_growth(gpu, True)
 
 
+def _ring(devices: list[str]) -> Any:
+    """TensorFlow's default collective, kept from choosing NCCL. Only its constructor can say so."""
+    from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
+
+    implementation = tf.distribute.experimental.CommunicationImplementation.RING
+    return CollectiveAllReduce(
+        devices, len(devices), tf.distribute.experimental.CommunicationOptions(implementation=implementation)
+    )
+
+
 def mirrored(kind: str, count: int, all_reduce: str = "auto") -> Replicas:
     devices = [f"/{kind.upper()}:{index}" for index in range(count)]
     chosen: dict[str, Callable[[], Any]] = {
         "nccl": tf.distribute.NcclAllReduce,
+        "ring": lambda: _ring(devices),
         "hierarchical": tf.distribute.HierarchicalCopyAllReduce,
         "one-device": tf.distribute.ReductionToOneDevice,
     }

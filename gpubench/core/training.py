@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
+from gpubench.analysis.cycles import add_cycle
 from gpubench.analysis.quality import score
 from gpubench.core import weights
 from gpubench.core.channel import Channel
@@ -67,7 +68,7 @@ class Training:
             record = self._judged(record, cycle)
         if self.board:
             self.board.quality("valid", cycle.step, cycle)
-        return structs.replace(record, validation=[*record.validation, cycle], cycle=Cycle())
+        return structs.replace(record, validation=add_cycle(record.validation, cycle, job.task.metric), cycle=Cycle())
 
     def _judged(self, record: Record, cycle: Validation) -> Record:
         """Keep the weights if they are the best so far, and note whether the target is reached."""

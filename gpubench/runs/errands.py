@@ -16,7 +16,7 @@ from gpubench.conditions import Gpu
 from gpubench.config import RunConfig
 from gpubench.errors import RunError, UsageError, exit_code_of
 from gpubench.hardware.machine import usable_cores
-from gpubench.protocol import AnyEvent, Job, Measured, Phase, Task
+from gpubench.protocol import AnyEvent, Job, Measured, Phase
 from gpubench.resolve import Plan
 from gpubench.result import WEIGHTS_FILE, Devices
 from gpubench.runs.locks import hold_devices
@@ -77,6 +77,7 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> Measurements:
         job = structs.replace(prepare(plan, open_data(config, progress), folder, progress), kind="diagnose")
         with hold_devices(devices.uuids, timeout=config.lock_timeout, on_wait=lambda text: progress(text, 0, None, "")):
             values = _carry_out(job, on_event)
+            values["ceiling_flops_per_second"] = ceiling(plan, on_event)
     return Measurements(
         global_batch=config.global_batch_size,
         replicas=devices.replicas,
@@ -86,6 +87,15 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> Measurements:
         config=dataclasses.asdict(job.config),
         **values,
     )
+
+
+def ceiling(plan: Plan, on_event: OnEvent) -> float:
+    """FLOP/s of one device. In a worker of its own, as the run's rules may hold it to a single thread."""
+    devices = structs.replace(plan.devices, uuids=plan.devices.uuids[:1], replicas=1, workers=1)
+    config = RunConfig(precision=plan.config.precision, tf32=plan.config.tf32, onednn=devices.kind == "cpu")
+    with _scratch() as folder:
+        job = Job(kind="ceiling", config=config, devices=devices, run_dir=str(folder))
+        return float(_carry_out(job, on_event)["flops_per_second"])
 
 
 def export(plan: Plan, target: Path, on_event: OnEvent) -> None:

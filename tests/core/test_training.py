@@ -1,5 +1,6 @@
 """Whole training jobs: learning, validation, resuming, logs and diagnosis."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpubench.core.jobs.diagnose import diagnose
 from gpubench.errors import RunError
 from gpubench.protocol import Measured
 from gpubench.runs.judging import judge
+from gpubench.storage.arrays import load_arrays
 from gpubench.storage.checkpoints import checkpoint_files
 from tests.core.harness import assert_same, job_for, replicas_for, run_job, trained
 from tests.planted import write_planted_xrays
@@ -105,4 +107,12 @@ def test_diagnose_measures_each_variant_and_a_planted_delay_is_a_floor():
     assert {len(values[name]) for name in ("input_alone", "compute_alone", "together", "one_replica")} == {5}
     assert np.median(values["input_alone"]) > 0.01
     assert values["forward_multiply_adds"] == 64 * 50 + 50 * 50 + 50 * 10
-    assert values["ceiling_flops_per_second"] > 0
+
+
+def test_a_format_1_checkpoint_resumes_to_its_stored_weights():
+    stored = Path(__file__).parents[1] / "fixtures" / "format-1" / "run"
+    job = job_for(config=str(stored))
+    shutil.copytree(stored / "checkpoints", Path(job.run_dir, "checkpoints"))
+    resumed = run_job(structs.replace(job, resume=True))
+    assert resumed.warnings == []
+    assert_same(resumed.weights, load_arrays(stored / "weights.npz"), 1e-4)

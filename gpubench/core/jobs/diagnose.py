@@ -65,10 +65,7 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     channel.send(Phase(name="Counting FLOPs"))
     values |= operation_counts(real)
     values["input_cpu_seconds"] = variants["input_alone"].cpu_seconds
-    if replicas.is_chief:  # the others wait below, so that local workers do not disturb it
-        values["ceiling_flops_per_second"] = flops.matmul_ceiling(replicas.devices[0], job.config.precision)
-        channel.send(Measured(values=values))
-    replicas.total(np.zeros(1))
+    channel.send(Measured(values=values))
     return Finished()
 
 

@@ -1,0 +1,59 @@
+"""`keras.Model.fit` on the same plain layers. A turn is one epoch of a single long call.
+
+In its favour: no progress bar, no metrics, no weight decay, and one batch that is already normalised.
+"""
+
+import sys
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.contestants.turns import peak_rss_bytes, tell
+from benchmarks.workloads import WORKLOADS
+from gpubench import models
+from gpubench.models.base import Variant
+from gpubench.models.layers import Kit
+from gpubench.runs.prepare import task_of
+
+
+class Turns(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch and not sys.stdin.readline():
+            sys.exit()
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch:
+            tell(seconds=time.perf_counter() - self.start)
+        else:
+            parameters = sum(int(np.prod(variable.shape)) for variable in self.model.trainable_variables)
+            tell(parameters=parameters, peak_rss_bytes=peak_rss_bytes())
+
+
+def main(name, setting):
+    workload = WORKLOADS[name]
+    config = workload.plan().config
+    task, (family, depth) = task_of(config.dataset, None), models.find(config.model)
+    shape = (config.image_size, config.image_size, task.channels)
+    model = Kit(fused=False).build(family, Variant(depth, config.resnet_version), shape, task.classes)
+    random = np.random.default_rng(0)
+    images = random.normal(size=(config.batch_size, *shape)).astype(np.float32)
+    if task.multi_label:
+        labels = random.integers(0, 2, (config.batch_size, task.classes)).astype(np.float32)
+        loss = keras.losses.BinaryCrossentropy(from_logits=True)
+    else:
+        labels = random.integers(0, task.classes, config.batch_size)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    if config.optimizer == "momentum":
+        optimizer = keras.optimizers.SGD(config.lr, config.momentum)
+    else:
+        optimizer = {"adam": keras.optimizers.Adam, "rmsprop": keras.optimizers.RMSprop}[config.optimizer](config.lr)
+    model.compile(optimizer, loss, steps_per_execution=1 if setting == "default" else workload.steps_per_turn)
+    data = tf.data.Dataset.from_tensors((images, labels)).repeat()
+    model.fit(data, epochs=10**6, steps_per_epoch=workload.steps_per_turn, verbose=0, callbacks=[Turns()])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

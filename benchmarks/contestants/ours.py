@@ -1,0 +1,38 @@
+"""gpubench's own trainer, set up as a worker sets it up. A turn is one block."""
+
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.contestants.turns import serve
+from benchmarks.workloads import WORKLOADS
+from gpubench.core import strategy
+from gpubench.core.channel import Channel
+from gpubench.core.jobs.common import checked_network, training_feed
+from gpubench.core.jobs.diagnose import operation_counts
+from gpubench.core.trainer import Trainer
+from gpubench.runs.prepare import open_data, prepare
+from gpubench.storage.progress import silent
+
+
+def main(name, mode):
+    workload, channel = WORKLOADS[name], Channel(lambda event: None)
+    plan = workload.plan(mode)
+    job = prepare(plan, open_data(plan.config, silent), Path(tempfile.gettempdir()), silent)
+    replicas = strategy.start(job, channel)
+    network = checked_network(job, replicas, channel)
+    feed = training_feed(job, network, replicas, channel)
+    trainer = Trainer(network, replicas, feed, job.length.lr_drop_steps, job.rules["executor"])
+    feed.start_at(0)
+    firsts = itertools.count(0, workload.steps_per_turn)
+    counts = operation_counts(trainer) if mode == "synthetic" else {}
+    serve(
+        lambda: trainer.run_block(next(firsts), workload.steps_per_turn),
+        parameters=network.info().parameters,
+        **counts,
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

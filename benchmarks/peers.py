@@ -1,0 +1,115 @@
+"""gpubench's steady training rate on the CPU, beside Keras' `fit` and PyTorch.
+
+    python -m benchmarks.peers --torch-python PYTHON [--data-dir DIR] [--seconds 60] [WORKLOAD ...]
+
+Every contestant is a process of its own that stays warm. They take short turns, one at a time, so that a
+machine's drift hits all alike, and each ratio is the median over rounds. With --data-dir, `train` on the
+packed real data takes part too.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS
+from gpubench.runs.errands import ceiling
+from gpubench.runs.prepare import task_of
+
+LEAST_ROUNDS = 5
+SETTLE_SECONDS = 0.05  # a thread pool spins for a moment after its work
+
+
+def start(stack, python, module, *arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "TF_ENABLE_ONEDNN_OPTS"}
+    env |= {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", **variables}
+    command = [python, "-m", f"benchmarks.contestants.{module}", *arguments]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process
+
+
+def hear(process):
+    line = process.stdout.readline()
+    if not line:
+        sys.exit(f"{' '.join(process.args)} ended early.")
+    return json.loads(line)
+
+
+def line_up(stack, name, options):
+    """By side: its contestants, of which the fastest counts."""
+    workload, python = WORKLOADS[name], sys.executable
+    config = workload.plan().config
+    task = task_of(config.dataset, None)
+    ours = {"TF_ENABLE_ONEDNN_OPTS": str(int(config.onednn))}
+    sides = {"synthetic": {"": start(stack, python, "ours", name, "synthetic", **ours)}}
+    if options.data_dir:
+        sides["train"] = {"": start(stack, python, "ours", name, "train", GPUBENCH_DATA_DIR=options.data_dir, **ours)}
+    sides["default fit"] = {"": start(stack, python, "keras_fit", name, "default")}
+    sides["best fit"] = {
+        f"oneDNN {word}": start(stack, python, "keras_fit", name, "best", TF_ENABLE_ONEDNN_OPTS=value)
+        for word, value in (("on", "1"), ("off", "0"))
+    }
+    if options.torch_python:
+        facts = {"classes": task.classes, "channels": task.channels, "multi_label": task.multi_label}
+        settings = json.dumps(dataclasses.asdict(config) | facts | {"steps": workload.steps_per_turn})
+        layouts = ("contiguous_format", "channels_last")[: 1 + config.onednn]  # only convolutions care
+        sides["PyTorch"] = {one: start(stack, options.torch_python, "pytorch", settings, one) for one in layouts}
+    return sides
+
+
+def turn(process):
+    time.sleep(SETTLE_SECONDS)
+    print(file=process.stdin, flush=True)
+    return hear(process)["seconds"]
+
+
+def race(name, options, ceiling_flops):
+    with ExitStack() as stack:
+        sides = line_up(stack, name, options)
+        everyone = [process for side in sides.values() for process in side.values()]
+        facts = [hear(process) for process in everyone]
+        if len({fact["parameters"] for fact in facts}) != 1:
+            sys.exit(f"The contestants' models differ: {facts}")
+        seconds, random = {process: [] for process in everyone}, np.random.default_rng(0)
+        end = time.monotonic() + options.seconds
+        while time.monotonic() < end or len(seconds[everyone[0]]) < LEAST_ROUNDS:
+            for index in random.permutation(len(everyone)):
+                seconds[everyone[index]].append(turn(everyone[index]))
+    examples = WORKLOADS[name].steps_per_turn * WORKLOADS[name].plan().config.batch_size
+    ours = np.array(seconds[everyone[0]])
+    flops = facts[0]["flops_per_example"] * examples / np.median(ours)
+    print(f"\n{name}: {len(ours)} rounds; {flops / 1e9:.1f} GFLOP/s, {flops / ceiling_flops:.0%} of the ceiling")
+    for side, contestants in sides.items():
+        label = min(contestants, key=lambda one: np.median(seconds[contestants[one]]))
+        theirs = np.array(seconds[contestants[label]])
+        low, median, high = np.percentile(ours / theirs if side == "train" else theirs / ours, [25, 50, 75])
+        what = "train / synthetic" if side == "train" else f"gpubench / {side}"
+        ratio = "" if side == "synthetic" else f"{what:<23} {median:5.2f}x (quartiles {low:.2f} to {high:.2f}) {label}"
+        print(f"  {side:<12} {examples / np.median(theirs):10,.2f}/s   {ratio}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--torch-python", help="an interpreter that has PyTorch")
+    parser.add_argument("--data-dir", default=os.environ.get("GPUBENCH_DATA_DIR"), help="has mnist, cifar10, chestxray")
+    parser.add_argument("--seconds", type=float, default=60, help="of turns, for each workload")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()}")
+    ceiling_flops = ceiling(WORKLOADS["mnist-cnn"].plan(), lambda event: None)
+    print(f"Matrix-multiply ceiling: {ceiling_flops / 1e9:.1f} GFLOP/s")
+    for name in options.workloads or WORKLOADS:
+        race(name, options, ceiling_flops)
+
+
+if __name__ == "__main__":
+    main()

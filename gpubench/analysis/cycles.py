@@ -1,0 +1,15 @@
+"""Keep a run's validation history to a bounded size."""
+
+from gpubench.result import Validation
+
+MOST_CYCLES = 256  # every epoch of the longest recipe
+
+
+def add_cycle(cycles: list[Validation], cycle: Validation, metric: str, limit: int = MOST_CYCLES) -> list[Validation]:
+    """Past `limit`, the cycle with the nearest neighbours goes. The first, the last and the best stay."""
+    cycles = [*cycles, cycle]
+    if len(cycles) > limit:
+        best = max(range(len(cycles)), key=lambda index: getattr(cycles[index], metric) or 0.0)
+        spare = (index for index in range(1, len(cycles) - 1) if index != best)
+        del cycles[min(spare, key=lambda index: cycles[index + 1].step - cycles[index - 1].step)]
+    return cycles
