@@ -42,13 +42,13 @@ FORMAT = 1
 @option("label_base")
 @option("skip_damaged")
 @click.option("--weights", metavar="NAME", help="Fetch pretrained weights: imagenet, or a hub name.")
-@click.option("--model", metavar="NAME", default="densenet121", show_default=True, help="Whose --weights.")
+@click.option("--model", metavar="NAME", help="Whose --weights. Default: the one in a hub name, else densenet121.")
 @json_option
 @quiet_option
 def command(
     dataset: str | None, mirrors: tuple[str, ...], parts: str | None, samples: str | None,
-    data_dir: str | None, cache_dir: str | None, weights: str | None, model: str, as_json: bool, quiet: bool,
-    **settings: Any,
+    data_dir: str | None, cache_dir: str | None, weights: str | None, model: str | None, as_json: bool,
+    quiet: bool, **settings: Any,
 ) -> None:  # fmt: skip
     """Fetch, verify and prepare a data set, or fetch pretrained weights ahead of time."""
     _check_flags(dataset, weights, parts, samples)
@@ -57,14 +57,15 @@ def command(
     fetching = FetchRequest(cache, tuple(map(check_mirror, mirrors)), _parse_parts(parts))
     summary: dict[str, Any] = {"format": FORMAT, "data": None, "samples": None, "weights": None}
     with file_progress(quiet) as progress:
+        if weights:  # first, so that a wrong name is known before hours of downloading
+            from gpubench.models.pretrained import fetch_weights
+
+            model = model or _model_of(weights)
+            summary["weights"] = str(fetch_weights(weights, model, cache, fetching.mirrors, progress))
         if dataset:
             own_copy = _own_copy(data_dir, wants_fetch=bool(parts or (mirrors and not weights)))
             request = DataRequest(cache, own_copy, progress=progress, **checked)
             summary |= _prepare(dataset, request, replace(fetching, progress=progress), samples)
-        if weights:
-            from gpubench.models.pretrained import fetch_weights
-
-            summary["weights"] = str(fetch_weights(weights, model, cache, fetching.mirrors, progress))
     for warning in summary["data"]["warnings"] if dataset else ():
         warn(warning["message"])
     if as_json:
@@ -85,6 +86,11 @@ def _check_flags(dataset: str | None, weights: str | None, parts: str | None, sa
         if sheet.suffix.lower() != ".png" or sheet.is_dir():
             raise UsageError(f"--samples must name a .png file, not {samples!r}.")
         make_folder(sheet.parent)  # so that a bad place is known before hours of downloading
+
+
+def _model_of(weights: str) -> str:
+    hub_name = re.match(r"timm/(\w+)\.", weights)
+    return hub_name[1] if hub_name else "densenet121"
 
 
 def _parse_parts(text: str | None) -> tuple[int, ...]:
@@ -111,7 +117,7 @@ def _own_copy(flag: str | None, wants_fetch: bool) -> Path | None:
 
 def _prepare(name: str, request: DataRequest, fetching: FetchRequest, samples: str | None) -> dict[str, Any]:
     spec = datasets.spec(name)
-    source = request.data_dir
+    source = None if name == "digits" else request.data_dir  # they come with scikit-learn, whatever is given
     if source is None and spec.fetch is not None:
         spec.fetch(fetching)
         source = request.cache_dir / name

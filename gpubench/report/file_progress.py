@@ -12,6 +12,7 @@ from gpubench.storage.guards import readable_size
 from gpubench.storage.progress import Progress, silent
 
 LINE_EVERY_SECONDS = 10.0
+_FIGURES_COLUMNS = 42
 
 
 @contextmanager
@@ -69,8 +70,10 @@ class _Bar:
 
     def show(self, task: str, done: int, total: int | None, unit: str) -> None:
         if self._bar is None:
+            # A long file name is cut, so that the bar and the figures keep their room.
+            name = Column(no_wrap=True, max_width=max(stderr().width - _FIGURES_COLUMNS, 12))
             self._bar = bars.Progress(
-                bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+                bars.TextColumn("{task.description}", markup=False, table_column=name),
                 bars.BarColumn(bar_width=None),
                 bars.TextColumn("{task.fields[amount]}", markup=False),
                 bars.TimeRemainingColumn(),

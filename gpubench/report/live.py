@@ -47,8 +47,17 @@ class _Status:
                 self.cycle = cycles[-1]
             self.cycles_seen = len(cycles)
 
+    def phase_count(self) -> str:
+        return (
+            f"{self.phase.done:,} of {self.phase.total:,}" if self.phase.total and self.phase.done is not None else ""
+        )
+
+    def under_way(self) -> bool:
+        """While steps remain, a validation is only a pause, and the bar stays with the run."""
+        return self.latest is not None and (self.latest.fraction or 0.0) < 1
+
     def fraction(self) -> float:
-        if self.phase.total and self.phase.done is not None:
+        if self.phase.total and self.phase.done is not None and not self.under_way():
             return self.phase.done / self.phase.total
         return (self.latest.fraction or 0.0) if self.latest else 0.0
 
@@ -61,8 +70,6 @@ class _Status:
         return max(1 - last.fraction, 0) / gained * (last.ended_at - first.ended_at) if gained > 0 else None
 
     def figures(self) -> str:
-        if self.phase.total and self.phase.done is not None:
-            return f"{self.phase.done:,} of {self.phase.total:,}"
         if self.latest is None:
             return ""
         parts = [] if self.latest.fraction is None else [f"{self.latest.fraction:.0%}"]
@@ -104,9 +111,10 @@ class _PlainLines:
             self.phases.add(event.name)
             self.stepped_at = now
             self._print(event.name)
-        elif isinstance(event, Phase | Stepped) and now - self.stepped_at >= gap and status.figures():
-            self.stepped_at = now
-            self._print(f"{status.phase.name}: {status.figures()}")
+        elif isinstance(event, Phase | Stepped) and now - self.stepped_at >= gap:
+            if figures := status.phase_count() or status.figures():
+                self.stepped_at = now
+                self._print(f"{status.phase.name}: {figures}")
         elif isinstance(event, Recorded) and status.cycle and status.cycle != self.cycle:
             self.cycle = status.cycle
             if now - self.validated_at >= gap:
@@ -118,7 +126,8 @@ class _PlainLines:
 
 
 def _picture(console: Console, title: str, status: _Status, elapsed: float) -> Group:
-    heading = f"{title}: {status.phase.name} ({_whole_seconds(elapsed)})"
+    phase = ", ".join(filter(None, (status.phase.name, status.phase_count())))
+    heading = f"{title}: {phase} ({_whole_seconds(elapsed)})"
     row = Table.grid(padding=(0, 2))
     bar = ProgressBar(1.0, status.fraction(), width=24, complete_style="cyan", finished_style="cyan")
     row.add_row(bar, Text(status.figures(), no_wrap=True, overflow="crop"))

@@ -50,7 +50,7 @@ def fetch(
     except OSError as error:
         raise write_error(folder, error) from error
     if failures:
-        raise DownloadError(_explain(failures, folder))
+        raise DownloadError(_explain(failures, folder, bool(mirrors)))
     return [folder / file.name for file in files]
 
 
@@ -191,11 +191,12 @@ def _write_receipt(file: RemoteFile, path: Path) -> None:
     receipt.write_text(text)  # one that is cut short only costs another check
 
 
-def _explain(failures: dict[RemoteFile, list[str]], folder: Path) -> str:
+def _explain(failures: dict[RemoteFile, list[str]], folder: Path, mirrored: bool) -> str:
     lines = []
     for file, reasons in failures.items():
         lines += [f"No source gave {file.name}:", *(f"  {reason}" for reason in reasons)]
-    lines.append(f"Try --mirror URL, or put these files in {folder} and run the command again:")
+    retry = "another --mirror" if mirrored else "--mirror URL"
+    lines.append(f"Try {retry}, or put these files in {folder} and run the command again:")
     for file in failures:
         lines.append(f"  {file.name}")
         lines += [f"    from {without_secrets(url, keep_query=True)}" for url in file.urls[:1]]

@@ -11,6 +11,7 @@ from gpubench.cli.main import main
 from gpubench.data import Dataset
 from gpubench.datasets import cifar10, mnist
 from gpubench.datasets.readers.samples import samples
+from gpubench.models import pretrained
 from gpubench.storage.download import RemoteFile
 from gpubench.storage.packs import write_split
 from tests.small_sets import cifar_binary, idx_files, mnist_arrays, write_files, write_tar
@@ -57,7 +58,7 @@ def test_either_cifar_archive_is_enough(site):
 def test_a_failed_download_exits_1_and_says_what_to_put_where(tmp_path):
     result = download("--dataset", "mnist", "--mirror", (tmp_path / "none").as_uri(), "--cache-dir", tmp_path)
     assert result.exit_code == 1
-    assert f"put these files in {tmp_path / 'mnist'}" in result.stderr
+    assert f"Try another --mirror, or put these files in {tmp_path / 'mnist'}" in result.stderr
 
 
 def test_an_own_copy_is_prepared_untouched_and_nothing_is_fetched(site, tmp_path):
@@ -65,6 +66,29 @@ def test_an_own_copy_is_prepared_untouched_and_nothing_is_fetched(site, tmp_path
     assert download("--dataset", "mnist", "--data-dir", site, "--cache-dir", tmp_path / "c").exit_code == 0
     assert {path: path.stat().st_mtime_ns for path in [site, *site.iterdir()]} == before
     assert [path.name for path in (tmp_path / "c").iterdir()] == ["packs"]
+
+
+def test_digits_never_name_a_data_dir_as_their_source(tmp_path):
+    result = download("--dataset", "digits", "--data-dir", tmp_path, "--json")
+    assert json.loads(result.stdout)["data"]["source"] is None
+
+
+@pytest.mark.parametrize(
+    ("weights", "name"),
+    [("imagenet", "densenet.h5"), ("timm/resnet18.a1_in1k", "timm--resnet18.a1_in1k.safetensors")],
+)
+def test_weights_come_from_a_mirror_with_no_need_for_model(site, tmp_path, monkeypatch, weights, name):
+    write_files(site / "weights", {name: b"weights"})
+    monkeypatch.setitem(pretrained.IMAGENET, "densenet121", published(site / "weights" / name))
+    result = download("--weights", weights, "--mirror", site.as_uri(), "--cache-dir", tmp_path / "c", "--json")
+    assert json.loads(result.stdout)["weights"] == str(tmp_path / "c" / "weights" / name)
+    assert (tmp_path / "c" / "weights" / name).read_bytes() == b"weights"
+
+
+def test_a_wrong_name_of_weights_is_refused_before_any_data_is_fetched(site, tmp_path):
+    result = download("--dataset", "mnist", "--weights", "imagnet", "--mirror", site, "--cache-dir", tmp_path / "c")
+    assert result.exit_code == 2
+    assert not (tmp_path / "c" / "mnist").exists()
 
 
 def test_a_mirror_outranks_the_environment(site, tmp_path, monkeypatch):

@@ -27,3 +27,12 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
     out, err = capsys.readouterr()
     assert out == ""
     assert all(text in err for text in ("\x1b[", "1.0 MB of 4.0 MB", "Packing [red]b", "3 images"))
+
+
+def test_a_long_name_leaves_room_for_the_bar_and_the_figures(capsys, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    with file_progress(quiet=False) as progress:
+        progress("Downloading " + "x" * 60, 120 * 10**6, 290 * 10**6, "bytes")
+    err = capsys.readouterr().err
+    assert all(text in err for text in ("Downloading xxx", "━━━", "120.0 MB of 290.0 MB", "-:--:--"))

@@ -68,3 +68,13 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(capsys, monkeypatch):
     assert "━" in err
     assert "50%, 200 examples/s, loss 0.5000, 20 s left" in err
     assert "\x1b[?25h" in err
+
+
+@pytest.mark.parametrize(("steps", "filled"), [(30, 18), (40, 6)])
+def test_the_bar_stays_with_the_run_during_validation_and_then_follows_the_scoring(capsys, monkeypatch, steps, filled):
+    for name, value in {"FORCE_COLOR": "1", "NO_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    play([*(stepped(s, 40) for s in range(1, steps + 1)), Phase("Scoring", done=1, total=4)])
+    frame = capsys.readouterr().err.rpartition("Scoring, 1 of 4")[2]
+    assert frame.count("━") == filled
+    assert f"200 examples/s, loss 0.5000, {40 - steps} s left" in frame
