@@ -40,8 +40,9 @@ def score(
         method, (estimates, mean) = "DeLong", auc.delong(columns, len(labels))
     else:
         method, (estimates, mean) = "patient bootstrap", auc.bootstrap(columns, groups)
-    if single and len(classes) == 2 and estimates[0].value == estimates[1].value:
-        mean = estimates[0]  # two classes mirror one curve, so their mean is no surer than either
+    # Two classes mirror one curve, so their mean is no surer than either. Their AUCs differ by rounding.
+    if single and len(classes) == 2 and math.isclose(estimates[0].value or 0, estimates[1].value or 0):
+        mean = estimates[0]
     positives = np.bincount(labels, minlength=len(classes)) if single else np.count_nonzero(labels, axis=0)
     places = np.concatenate([_places(*piece) for piece in _pieces(scores, labels)]) if single else None
     return Quality(

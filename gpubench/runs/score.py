@@ -36,6 +36,9 @@ def score_predictions(file: Path, request: DataRequest, *, split: str | None) ->
         sizes = {name: len(part.keys) for name, part in parts.items()}
         wanted = set(parts[split].keys) if split in parts else set()
         predictions, warnings = _within(predictions, listed, wanted, f"the {split} part", file)
+    elif request.split_scheme != "patient":
+        message = f"Without --split, --split-scheme {request.split_scheme} selects nothing: every row was scored."
+        warnings.append(Notice("scheme-unused", f"{message} Add --split test to score only that part."))
     labels, scores, logits = listed.take(predictions.places), predictions.scores, predictions.logits
     quality = score(
         scores,

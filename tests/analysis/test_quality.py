@@ -94,8 +94,9 @@ def test_a_class_without_positives_is_left_out_of_the_mean():
     assert (got.mean_auc_low, got.interval_method) == (None, None)
 
 
-def test_the_mean_of_two_mirrored_classes_is_no_surer_than_either():
-    got = score(*outputs(20, 2), names(2), split="test")
+@pytest.mark.parametrize("examples", range(20, 40, 3))
+def test_the_mean_of_two_mirrored_classes_is_no_surer_than_either(examples):
+    got = score(*outputs(examples, 2), names(2), split="test")
     assert (got.mean_auc_low, got.mean_auc_high) == (got.classes[0].low, got.classes[0].high)
     assert got.top5_accuracy is None
 

@@ -205,3 +205,29 @@ def test_imagenette_comes_from_a_mirror_and_is_unpacked(tmp_path, monkeypatch):
     dataset = open_set("imagenette", None, tmp_path)
     assert dataset.classes == ["tench", "parachute"]
     assert dataset.fingerprint == open_set("imagenette", tmp_path / "source", tmp_path).fingerprint
+
+
+@pytest.mark.parametrize("parts", [("seg_train", "seg_test"), ("TrainingSet", "ValSet"), ("train2017", "val2017")])
+def test_parts_with_other_names_are_not_learned_as_classes(parts, tmp_path):
+    for part in parts:
+        write_classes(tmp_path / "data" / part)
+    with pytest.raises(DataError, match="look like parts of the data"):
+        open_set("folder", tmp_path / "data", tmp_path)
+
+
+def test_classes_may_have_a_parts_word_in_their_names(tmp_path):
+    write_classes(tmp_path / "data", ("bullet_train", "test_tube"))
+    assert open_set("folder", tmp_path / "data", tmp_path).classes == ["bullet_train", "test_tube"]
+
+
+def test_a_data_dir_one_level_too_high_gets_a_warning(data, tmp_path):
+    write_classes(tmp_path / "above" / "other")
+    data.rename(tmp_path / "above" / "pets")
+    assert "pets is read as one class" in open_set("folder", tmp_path / "above", tmp_path).notes["parts-inside-class"]
+
+
+def test_beside_an_unlabelled_test_part_the_training_part_is_split(tmp_path):
+    write_classes(tmp_path / "data" / "train", count=10)
+    write_classes(tmp_path / "data", ["test"])
+    dataset = open_set("folder", tmp_path / "data", tmp_path)
+    assert (sizes(dataset), list(dataset.notes)) == ({"train": 14, "valid": 2, "test": 4}, ["unlabelled-test"])

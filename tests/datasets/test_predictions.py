@@ -52,6 +52,7 @@ def test_a_large_table_is_rounded_without_tying_what_is_near_0_or_1(path, monkey
     "text",
     [
         ",PROB_pleural thickening,Image Index,prob_mass\n0,1,b,0.75\n1,0.5,a,0.25\n",
+        CLEAN.replace("image", ""),
         "image;Mass;Pleural_Thickening\na;0,25;5,0E-01\nb;75%;1\n",
         "file_name,Mass,Pleural_Thickening,Mass_pred,Pleural_Thickening_pred\na,0,1,.25,.5\nb,1,1,.75,1\n",
     ],
@@ -72,7 +73,7 @@ def test_rows_and_columns_are_joined_by_name(path, text):
         (CLEAN.replace("Mass", "Nodule"), "no column for Mass"),
         (CLEAN.replace("Mass", "Mass,mass"), "2 columns for Mass"),
         (CLEAN.replace("Mass", "prob_Mass"), "in two ways"),
-        (CLEAN.replace("image", ""), "no header row with an image column"),
+        (CLEAN.replace("image", "scan"), "no header row with an image column"),
     ],
 )
 def test_what_cannot_be_joined_is_refused(path, text, message):

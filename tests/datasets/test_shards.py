@@ -142,3 +142,10 @@ def test_holdout_takes_whole_shards_by_the_seed(data, tmp_path):
         assert len(splits["train"].shards) == 3 and valid not in splits["train"].shards
         held.add(valid.path)
     assert len(held) > 1
+
+
+def test_parts_that_count_their_labels_differently_get_a_warning(tmp_path):
+    data, name = write_shards(tmp_path / "data"), "validation-00000-of-00001"
+    assert "untrained-classes" not in open_set("folder", data, tmp_path).notes
+    (write_shards(tmp_path / "other", labels=(1, 2, 3)) / name).replace(data / name)
+    assert "no training image: 3." in open_set("folder", data, tmp_path).notes["untrained-classes"]

@@ -80,3 +80,9 @@ def test_a_split_scores_its_own_rows_and_says_what_is_missing_or_left_out(labels
 
 def test_decisions_in_place_of_scores_get_a_warning(labels, scored):
     assert codes(scored(labels.names, labels.findings)) == ["hard-predictions"]
+
+
+def test_a_scheme_without_a_split_says_that_every_row_was_scored(labels, logits, tmp_path):
+    write_predictions(tmp_path / "all.csv", labels.names, FINDINGS, probabilities(logits, multi_label=True))
+    scoring = score_predictions(tmp_path / "all.csv", DataRequest(tmp_path, tmp_path, "official"), split=None)
+    assert (scoring.quality.examples, codes(scoring)) == (60, ["scheme-unused"])

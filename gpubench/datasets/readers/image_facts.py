@@ -106,6 +106,12 @@ def _split_notes(facts: ImageSet, request: DataRequest, contents: Contents) -> d
         )
     if "test" not in rows:
         notes["no-test"] = f"{request.data_dir or facts.name} has no validation or test part to score."
+    learned, scored = ({label for label, _ in rows.get(part, [])} for part in ("train", "test"))
+    if learned and (unseen := sorted(scored - learned)):
+        notes["untrained-classes"] = (
+            f"{len(unseen):,} class(es) are scored but have no training image: "
+            f"{some(contents.classes[label] for label in unseen)}. Check that all parts count their labels alike."
+        )
     tested = {digest for _, digest in rows.get("test", [])}
     if leaked := len(tested.intersection(digest for _, digest in rows.get("train", []))):
         notes["duplicate-images"] = f"{leaked:,} test image(s) are in the training data too, byte for byte."

@@ -106,6 +106,9 @@ def class_folders(parts: dict[str, Path]) -> tuple[dict[str, list[Path]], dict[s
     if "valid" in found and found.get("test") == []:  # as in competitions, and ImageNet itself
         notes["unlabelled-test"] = f"{parts['test']} has no class folders, so {parts['valid']} is scored instead."
         del found["test"]
+    elif found.get("train") and found.get("test") == []:
+        notes["unlabelled-test"] = f"{parts['test']} has no class folders, so it is left out."
+        del found["test"]
     first = min(found, key=lambda part: part != "train")
     for part, folders in found.items():
         if not folders:
@@ -119,6 +122,30 @@ def class_folders(parts: dict[str, Path]) -> tuple[dict[str, list[Path]], dict[s
         if loose := loose_pictures(parts[part]):
             notes[f"loose-images-{part}"] = f"Left out {loose:,} image(s) in {parts[part]}: they have no class folder."
     return as_splits(found), notes
+
+
+def misplaced_parts(root: Path) -> dict[str, str]:
+    """Refuse parts that would be learned as classes, such as seg_train and seg_test; note what may be so."""
+    inside = {folder: {each.name for each in subfolders(folder)} for folder in subfolders(root)}
+    by_part = {
+        PART_NAMES[word.lower()]: folder
+        for folder, names in inside.items()
+        for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)
+        if names and word.lower() in PART_NAMES
+    }
+    if "train" in by_part and len(set(by_part.values())) > 1:
+        raise DataError(
+            f"In {root}, {some(sorted({folder.name for folder in by_part.values()}))} look like parts of the data, "
+            "and would be learned as classes. Name the parts train, val and test, or rename the classes."
+        )
+    for folder, names in inside.items():
+        if len({PART_NAMES[name.lower()] for name in names if name.lower() in PART_NAMES}) > 1:
+            message = (
+                f"{as_text(folder)} is read as one class, with its {some(sorted(map(as_text, names)))} pooled and "
+                "split anew. If it is the whole data set, give it as --data-dir."
+            )
+            return {"parts-inside-class": message}
+    return {}
 
 
 def _no_classes(folder: Path) -> DataError:

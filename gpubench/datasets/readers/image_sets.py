@@ -47,11 +47,12 @@ def _first(facts: ImageSet, request: DataRequest, roots: list[Path]) -> Dataset 
             return open_shards(facts, request, shards)
         if parts := image_layouts.part_folders(root):
             folders, notes = image_layouts.class_folders(parts)
-            if own and len(parts) == 1:
+            if own and len(folders) == 1:
                 (only,) = folders.values()
                 folders = {UNSPLIT: only}
         elif own and image_layouts.subfolders(root):
             folders, notes = image_layouts.class_folders({UNSPLIT: root})
+            notes |= image_layouts.misplaced_parts(root)
         else:
             continue
         return open_class_folders(facts, request, root, folders, notes)

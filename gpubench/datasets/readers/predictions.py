@@ -46,7 +46,7 @@ def read_predictions(
 ) -> Predictions:
     """Join the file's rows to `names`, compared through `key`, and its columns to `classes`."""
     expected = f"an image column (titled image or Image Index) and a column per class, such as {classes[0]}"
-    table = read_table(path, lambda cells: any(plain(cell) in map(plain, _NAME_TITLES) for cell in cells), expected)
+    table = read_table(path, lambda cells: _is_header(cells, classes), expected)
     name_column = find_column(path, table.header, *_NAME_TITLES) or 0
     columns, logits = _class_columns(path, table.header, classes)
     known = {key(name): place for place, name in enumerate(names)}
@@ -68,6 +68,13 @@ def read_predictions(
         raise DataError(f"{path} has a header but no rows.")
     places = sorted(rows)
     return Predictions(np.array(places), np.array([rows[place][1] for place in places]), logits)
+
+
+def _is_header(cells: list[str], classes: Sequence[str]) -> bool:
+    """pandas and R leave the first column, of row names, untitled."""
+    titles = [plain(cell) for cell in cells]
+    untitled = not cells[0] and all(any(plain(name) in title for title in titles) for name in classes)
+    return untitled or any(plain(name) in titles for name in _NAME_TITLES)
 
 
 def _text_cells(texts: Sequence[str]) -> bytes:
