@@ -7,6 +7,8 @@ from msgspec import Struct
 
 DENSE_MODELS = ("mlp", "dnn")  # oneDNN slows these down
 UNPACKED_DATASETS = ("imagenet", "imagenette", "folder")  # pictures of many sizes fit no pack
+ARRAY_DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10")  # no file to decode for each example
+UNAUGMENTED_DATASETS = ("digits", "mnist", "fashion-mnist")
 
 
 class Suggestion(Struct, frozen=True):
@@ -19,16 +21,17 @@ def for_input(config: Mapping[str, Any], cores: int | None, busy_cores: float | 
     pipeline, threads = config.get("pipeline"), config.get("parallel_calls")
     if config.get("input_delay"):
         yield Suggestion("--input-delay 0", f"Each batch is held back by {config['input_delay']:g} s.")
-    if pipeline not in (None, "packed") and config.get("dataset") not in UNPACKED_DATASETS:
-        yield Suggestion("--pipeline packed", "Decodes each image once, not once an epoch.")
-    if pipeline in ("tfdata", "python"):
+    dataset = config.get("dataset")
+    if pipeline not in (None, "packed") and dataset not in UNPACKED_DATASETS:
+        yield Suggestion("--pipeline packed", "Gathers whole batches of images that are already decoded.")
+    if pipeline in ("tfdata", "python") and dataset not in ARRAY_DATASETS:
         yield Suggestion("--pipeline tfrecord", "Reads a few large files in place of many small ones.")
     spare = cores is not None and (busy_cores is None or busy_cores < 0.8 * cores)
     if spare and cores and pipeline != "python" and threads is not None and max(threads, 1) < cores:
         yield Suggestion(f"--parallel-calls {min(cores, 1024)}", "The input may not use every core.")
     if config.get("prefetch") == 0:
         yield Suggestion("--prefetch 2", "Makes the next batch while this one trains.")
-    if pipeline in ("tfdata", "tfrecord", "python") and config.get("augment"):
+    if pipeline in ("tfdata", "tfrecord", "python") and config.get("augment") and dataset not in UNAUGMENTED_DATASETS:
         yield Suggestion("--no-augment", "Saves any crops and flips, but changes what is learned.")
 
 

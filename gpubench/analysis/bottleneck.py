@@ -207,6 +207,8 @@ def _verdict(step: Step, measured: Measurements) -> tuple[Verdict, str]:
                 f"{name} takes between {part.share_low:.0%} and {part.share_high:.0%} of a step, "
                 f"and the line is at {BOUND_SHARE:.0%}."
             )
+    if step.communication is None:
+        return "inconclusive", "Input is not the limit, but compute and communication were not told apart."
     return "compute-bound", f"Compute takes {step.compute.share:.0%} of a step."
 
 
@@ -227,7 +229,11 @@ def _suggestions(verdict: Verdict, measured: Measurements, busy_cores: float | N
         yield from advice.for_communication(measured.config, _per_replica(measured), measured.shared_cpu)
     elif verdict == "compute-bound":
         yield from advice.for_compute(measured.config, _per_replica(measured), measured.device_kind)
+    elif measured.replicas > 1 and not measured.one_replica:
+        yield Suggestion("--local-workers 1", "One process can also measure one replica alone.")
     elif seconds := measured.config.get("seconds"):
+        # A round has at least two steps, so a slow model was already measured for longer than was asked.
+        seconds = max(seconds, round(2 * sum(measured.together)))
         yield Suggestion(f"--seconds {3 * seconds:g}", "Longer measurements are steadier.")
 
 
@@ -266,8 +272,8 @@ def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float 
     elif busy is not None and busy < 0.5 and not measured.config.get("input_delay"):
         yield Notice(
             "input-idle",
-            f"Alone, the input kept only {busy:.2f} cores busy, so it probably waits for storage. "
-            "Put the data and the cache on a local disk.",
+            f"Alone, the input kept only {busy:.2f} cores busy, so it waits for storage, or for cores that other "
+            "work holds. If the machine is quiet, put the data and the cache on a local disk.",
         )
     elif busy is not None and measured.cores and busy >= 0.8 * measured.cores:
         yield Notice(

@@ -13,17 +13,19 @@ import click
 from gpubench.analysis.cells import label_of
 from gpubench.analysis.sweep import SweepSummary, summarise
 from gpubench.cli.flags import GroupedCommand, given, json_option, quiet_option, settings_for
-from gpubench.cli.outcome import exit_code, run_shown
+from gpubench.cli.outcome import _ROUTINE, exit_code, run_shown
 from gpubench.config import SETTINGS, flag
 from gpubench.errors import EXIT_FAILED, EXIT_GATE, UsageError
 from gpubench.report.console import say, stderr, stdout, warn
+from gpubench.report.file_progress import file_progress
 from gpubench.report.style import Section, counted, print_section
 from gpubench.report.sweep import print_sweep
+from gpubench.resolve import Plan
 from gpubench.result import Result
 from gpubench.runs import sweep_axes
 from gpubench.runs.folders import new_group
 from gpubench.runs.signals import catching
-from gpubench.runs.sweep import Hooks, pending, run_sweep, stored_results
+from gpubench.runs.sweep import Hooks, fetch_ahead, pending, run_sweep, stored_results
 from gpubench.runs.sweep_file import LARGEST, Cell, Sweep, holding, load_sweep, save_sweep
 from gpubench.runs.sweep_plan import check_cells, with_each_gpu
 from gpubench.storage import folders
@@ -116,6 +118,7 @@ def _run(sweep: Sweep, runs_dir: Path, earlier: Sequence[Result], as_json: bool,
         say(f"Sweep {sweep.group}: {counted(len(pending(sweep, earlier)), 'run')} to do, in {runs_dir}")
     with catching() as caught:
         hooks = Hooks(
+            fetch=partial(_fetch, quiet=quiet),
             run=partial(run_shown, quiet=quiet),
             stopping=lambda: caught.received is not None,
             on_result=lambda result: click.echo(to_json(result)) if as_json else None,
@@ -126,13 +129,19 @@ def _run(sweep: Sweep, runs_dir: Path, earlier: Sequence[Result], as_json: bool,
     code = 128 + caught.received if caught.received else EXIT_FAILED if left else _exit_code(summary, results)
     if results and (code or not (quiet or as_json)):
         print_sweep(stderr() if as_json else stdout(), summary)
-    elif not quiet:
+    else:
         for notice in summary.notices:
-            warn(notice.message)
+            if not quiet or notice.code not in (*_ROUTINE, "shared-cpu"):
+                warn(notice.message)
     if left:
         again = shlex.join(["gpubench", "sweep", "--resume", sweep.group, "--runs-dir", str(runs_dir)])
         say(f"{counted(len(left), 'run')} left. Finish with: {again}")
     return code
+
+
+def _fetch(plan: Plan, quiet: bool) -> None:
+    with file_progress(quiet) as progress:
+        fetch_ahead(plan, progress)
 
 
 def _exit_code(summary: SweepSummary, results: Sequence[Result]) -> int:

@@ -52,6 +52,8 @@ def _measurements(diagnosis: Diagnosis) -> Section:
         f"{counted(diagnosis.replicas, diagnosis.device_kind.upper() + ' replica')}; batch "
         f"{batch.per_replica:,} per replica, {batch.global_:,} global; {counted(rounds, 'round')}."
     ]
+    if all(name in diagnosis.config for name in ("model", "dataset", "pipeline", "precision")):
+        notes.insert(0, "{model} on {dataset}; {pipeline} pipeline; {precision}.".format_map(diagnosis.config))
     if diagnosis.input_busy_cores is not None:
         notes.append(f"Alone, the input keeps {diagnosis.input_busy_cores:.1f} cores busy.")
     return Section("Measurements", rows, ("", "Examples/s", "Step", "Range of rounds"), notes=notes)

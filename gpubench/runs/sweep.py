@@ -1,6 +1,7 @@
 """Run a sweep's cells in interleaved rounds, leaving out what an earlier attempt finished."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -13,9 +14,12 @@ from gpubench.analysis.cells import cell_key, label_of
 from gpubench.errors import GpubenchError, UsageError
 from gpubench.resolve import Plan
 from gpubench.result import DataInfo, Failure, Result
+from gpubench.runs.prepare import open_data, prepare
+from gpubench.runs.signals import catching
 from gpubench.runs.sweep_batch import Stopped, largest_batch
 from gpubench.runs.sweep_file import LARGEST, Cell, Sweep, save_sweep
 from gpubench.runs.sweep_plan import pinned, plan_of, unchanged_plan
+from gpubench.storage.progress import Progress
 from gpubench.storage.results import load_results, save_result
 
 # Another seed would fail in the same way, so a cell's later repeats are not tried.
@@ -30,6 +34,7 @@ class Runner(Protocol):
 class Hooks:
     """How a sweep reaches the world."""
 
+    fetch: Callable[[Plan], None]  # `fetch_ahead`, with progress
     run: Runner  # one fresh process; stores and returns its result
     stopping: Callable[[], bool]
     on_result: Callable[[Result], None]
@@ -90,13 +95,25 @@ def run_sweep(sweep: Sweep, runs_dir: Path, earlier: Sequence[Result], hooks: Ho
         except GpubenchError as error:
             result = _store_failure(sweep, position, repeat, error, runs_dir)
         else:
-            title = f"[{number}/{len(turns)}] {_title(cell, repeat)}"
+            if repeat == 0:
+                hooks.fetch(plans[position])
+            title = f"{number}/{len(turns)}: {_title(cell, repeat)}"
             result = hooks.run(plans[position], group=sweep.group, cell=cell.axes, repeat=repeat, title=title)
         results.append(result)
         hooks.on_result(result)
         if _is_certain_failure(result):
             hopeless.add(position)
     return results
+
+
+def fetch_ahead(plan: Plan, progress: Progress) -> None:
+    """Download and pack off the clock, or the first cell would pay in start-up for what all of them use.
+
+    The run meets any error or signal again, and records it.
+    """
+    if plan.device_error is None:
+        with catching() as caught, suppress(GpubenchError, KeyboardInterrupt), caught.abruptly():
+            prepare(plan, open_data(plan.config, progress), Path(plan.config.runs_dir), progress)
 
 
 def _title(cell: Cell, repeat: int) -> str:

@@ -49,11 +49,11 @@ def largest_batch(cell: Cell, plan: Plan, run_trial: Callable[[Plan], Result], s
             result = run_trial(_trial(cell, batch, Path(scratch)))
         if result.status == "interrupted":
             raise Stopped
-        # A loss can overflow only once a step has run.
-        if result.error is None or result.error.kind == "non-finite-loss":
+        if result.error is None or _fitted_anyway(result.error.kind, result.steps):
             fitted.append(batch)
             return True
-        message = f"The trial of batch {batch} failed: {result.error.message}"
+        reason = result.error.message.partition(f" See {scratch}")[0]  # that log is gone
+        message = f"The trial of batch {batch} failed: {reason}"
         failures[batch] = RunError(message, kind=result.error.kind)
         if not fitted and result.error.kind not in _CURED_BY_LESS:
             raise failures[batch]
@@ -65,6 +65,11 @@ def largest_batch(cell: Cell, plan: Plan, run_trial: Callable[[Plan], Result], s
     if failures and (nearest := failures[min(failures)]).kind != "out-of-memory":
         say(f"The largest batch, {found}, was not limited by GPU memory. {nearest}")
     return found
+
+
+def _fitted_anyway(kind: str, steps: int | None) -> bool:
+    """A loss overflows only once a step has run, and a record stream's buffers can leave every step untimed."""
+    return kind == "non-finite-loss" or (kind == "usage" and steps == TRIAL_STEPS)
 
 
 def _trial(cell: Cell, batch: int, scratch: Path) -> Plan:

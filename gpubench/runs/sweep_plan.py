@@ -15,7 +15,6 @@ from gpubench.hardware.gpus import choose, discover
 from gpubench.resolve import Plan, resolve
 from gpubench.runs.sweep_axes import Table
 from gpubench.runs.sweep_file import LARGEST, Cell
-from gpubench.storage import folders
 from gpubench.storage.toml import shipped
 
 _FOLDERS = ("data_dir", "cache_dir", "benchmark_log_dir")
@@ -40,6 +39,10 @@ def plan_of(cell: Cell, runs_dir: Path) -> Plan:
     """Until trials have found a `max` batch, the recipe's stands in for it."""
     flags = {name: value for name, value in cell.flags.items() if (name, value) != ("batch_size", LARGEST)}
     plan = resolve(cell.mode, {**flags, "runs_dir": str(runs_dir)})
+    if cluster := plan.placement.cluster:
+        raise UsageError(
+            f"A sweep runs on one host, but {cluster.source} describes a cluster. Use `train` or `synthetic` there."
+        )
     if len(flags) < len(cell.flags):
         if "global_batch_size" in flags:
             raise UsageError("--batch-size max finds the batch, so it cannot go with --global-batch-size.")
@@ -58,7 +61,7 @@ def pinned(cell: Cell, plan: Plan) -> Cell:
     paths |= {name: getattr(config, name) for name in ("model", "weights") if name in cell.flags}
     if (name := cell.flags.get("config")) and name not in shipped():
         path = Path(name).expanduser()
-        paths["config"] = str(path.absolute() if path.exists() else folders.runs_dir() / name)
+        paths["config"] = str(path.absolute() if path.exists() else Path(config.runs_dir, name))
     if config.weights not in ("none", "imagenet") and (run := Path(config.runs_dir, config.weights)).is_dir():
         paths["weights"] = str(run)  # a run's id means nothing in the scratch folder of a trial
     cell = structs.replace(cell, flags={**cell.flags, **paths, "seed": config.seed})

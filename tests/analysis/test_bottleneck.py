@@ -181,3 +181,26 @@ def test_a_stored_diagnosis_opens_and_is_shown_in_80_columns():
 def test_what_was_not_counted_is_shown_as_missing():
     achieved = next(line for line in shown(diagnose(measured(0.1, 0.1, 0.1))).splitlines() if "Achieved" in line)
     assert achieved.split() == ["Achieved", "n/a"]
+
+
+def test_compute_is_not_blamed_where_communication_was_not_measured():
+    diagnosis = diagnose(measured(0.01, 0.2, 0.2, replicas=2))
+    assert (diagnosis.verdict, diagnosis.max_gain) == ("inconclusive", None)
+    assert [each.flags for each in diagnosis.suggestions] == ["--local-workers 1"]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "flags"),
+    [("mnist", ["--pipeline packed"]), ("chestxray", ["--pipeline packed", "--pipeline tfrecord", "--no-augment"])],
+)
+def test_input_advice_suits_the_data_set(dataset, flags):
+    config = dataclasses.asdict(RunConfig(dataset=dataset, pipeline="tfdata"))
+    diagnosis = diagnose(measured(0.3, 0.1, 0.3, config=config))
+    assert [each.flags for each in diagnosis.suggestions] == flags
+    assert f"cnn on {dataset}; tfdata pipeline; fp32." in shown(diagnosis)
+
+
+@pytest.mark.parametrize(("step", "flags"), [(0.1, "--seconds 15"), (3.0, "--seconds 90")])
+def test_a_longer_measurement_is_one_with_more_steps(step, flags):
+    diagnosis = diagnose(measured(step, 2 * step, step, config={"seconds": 5.0}))
+    assert [each.flags for each in diagnosis.suggestions] == [flags]

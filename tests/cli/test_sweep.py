@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from gpubench.cli.main import main
 from gpubench.conditions import Gpu, Machine
 from gpubench.hardware.gpus import Inventory
-from gpubench.result import Batch, Failure, Gate
+from gpubench.result import Batch, Failure, Gate, Notice
 from gpubench.runs.sweep_file import holding, load_sweep
 from gpubench.storage import folders
 from gpubench.storage.results import load_results, save_result
@@ -345,3 +345,47 @@ def test_a_bad_suite_is_refused_with_its_file_and_cause(tmp_path, text, message)
     assert outcome.exit_code == 2
     assert message in outcome.stderr
     assert str(suite) in outcome.stderr
+
+
+def test_a_run_is_replayed_from_the_runs_folder_that_was_named(tmp_path):
+    requested = {"model": "mlp", "dataset": "mnist", "optimizer": "adam"}
+    save_result(made_up_result(id="first", run_dir=str(tmp_path / "other" / "first"), requested=requested))
+    outcome = sweep(f"--runs-dir {tmp_path / 'other'} --config first --repeats 1 --json")
+    assert [run["config"]["model"] for run in lines(outcome)] == ["mlp"]
+
+
+def test_data_is_packed_before_the_first_cells_clock_starts(bench):
+    seen = []
+    bench.outcome = lambda plan: seen.append(any(Path(plan.config.cache_dir).rglob("*.npy"))) or {}
+    sweep("--mode train --cpu-replicas 1,2 --repeats 1")
+    assert seen == [True, True]
+
+
+def test_a_trial_that_ran_but_timed_no_step_still_fits(bench):
+    bench.install(1)
+    untimed = failure("usage", "All 6 steps went untimed.") | {"steps": 6}
+    bench.outcome = lambda plan: (
+        failure("out-of-memory") if plan.config.batch_size > 100 else untimed if plan.config.steps else {}
+    )
+    outcome = sweep("--batch-size max --mode train --pipeline tfrecord --repeats 1 --json")
+    assert [(run["status"], run["batch"]["global"]) for run in lines(outcome)] == [("ok", 100)]
+
+
+def test_a_failed_trial_does_not_point_to_its_deleted_log(bench):
+    bench.install(1)
+    bench.outcome = lambda plan: failure("worker-error", f"It broke. See {plan.config.runs_dir}/x/worker.log.")
+    [run] = lines(sweep("--batch-size max --repeats 1 --json"))
+    assert run["error"]["message"] == "The trial of batch 128 failed: It broke."
+
+
+def test_quiet_keeps_warnings_that_are_not_routine(bench):
+    bench.outcome = lambda plan: {"warnings": [Notice("cpu-fallback", "On the CPU."), Notice("at-chance", "Guesses.")]}
+    outcome = sweep("--repeats 1 --quiet")
+    assert (outcome.stdout, "Guesses." in outcome.stderr, "On the CPU." in outcome.stderr) == ("", True, False)
+
+
+def test_a_cluster_is_refused(bench, monkeypatch):
+    cluster = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
+    outcome = sweep("--batch-size 8,16")
+    assert (outcome.exit_code, bench.calls, "one host" in outcome.stderr) == (2, [], True)
