@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gpubench.analysis.throughput import throughput
 from gpubench.result import Result
@@ -19,23 +21,45 @@ _Metric = tuple[str, float | None, str | None, int | None]  # name, value, unit,
 
 def write_benchmark_log(result: Result, folder: Path) -> None:
     """Add the run's lines to metric.log, and describe it in benchmark_run.log."""
-    lines = "".join(json.dumps(line) + "\n" for line in _metric_lines(result))
     path = make_folder(folder) / METRIC_FILE
     try:
-        with path.open("ab") as file:
-            file.write(lines.encode())  # one write, so that runs which share the folder do not interleave
+        with path.open("a+b") as file:
+            logged = _logged_steps(file, result.id) if len(result.attempts) > 1 else {}
+            lines = "".join(json.dumps(line) + "\n" for line in _metric_lines(result, logged))
+            # One write, so that runs which share the folder do not interleave.
+            file.write(b"\n" * _ends_mid_line(file) + lines.encode())
     except OSError as error:
         raise write_error(path, error) from error
     write_bytes(folder / RUN_FILE, json.dumps(_run_info(result)).encode() + b"\n")
 
 
-def _metric_lines(result: Result) -> Iterator[dict[str, Any]]:
+def _logged_steps(file: BinaryIO, run_id: str) -> dict[str, int]:
+    """How far earlier attempts of a resumed run took each metric. One that was killed logged nothing."""
+    steps: dict[str, int] = {}
+    file.seek(0)
+    for text in file:
+        if run_id.encode() in text:
+            with suppress(ValueError, KeyError, TypeError):  # a torn line, or another program's
+                line = json.loads(text)
+                if {"name": "run_id", "value": run_id} in line["extras"]:
+                    steps[line["name"]] = max(steps.get(line["name"], 0), line["global_step"])
+    return steps
+
+
+def _ends_mid_line(file: BinaryIO) -> bool:
+    """A full disk can leave half a line, which must not swallow the next run's first."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+    return file.read() not in (b"", b"\n")
+
+
+def _metric_lines(result: Result, logged: dict[str, int]) -> Iterator[dict[str, Any]]:
     # A result keeps no wall-clock time for a block, so every line carries the time when the run ended.
     began, seconds = result.started_at, result.time.wall_seconds
     if result.attempts:
         began, seconds = result.attempts[-1].started_at, result.attempts[-1].wall_seconds
     extras = {"run_id": result.id, "group": result.group, "status": result.status}
-    for name, value, unit, step in (*_running_metrics(result), *_final_metrics(result)):
+    running = [metric for metric in _running_metrics(result) if (metric[3] or 0) > logged.get(metric[0], -1)]
+    for name, value, unit, step in (*running, *_final_metrics(result)):
         if value is not None and math.isfinite(value):
             yield {
                 "name": name,

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from msgspec import structs
 
 from gpubench.errors import UsageError
 from gpubench.report.benchmark_log import write_benchmark_log
+from gpubench.result import Attempt, Block
 from tests.made_up import made_up_result
 from tests.report.stored import on_gpus, trained_result
 
@@ -53,3 +55,22 @@ def test_a_file_in_the_folders_place_is_a_usage_error(tmp_path):
     (tmp_path / "taken").touch()
     with pytest.raises(UsageError, match="Cannot write"):
         write_benchmark_log(made_up_result(), tmp_path / "taken")
+
+
+@pytest.mark.parametrize("first_attempt_logged", [True, False])
+def test_a_resumed_run_logs_each_block_once(first_attempt_logged, tmp_path):
+    blocks = [Block(first_step=step, steps=10, examples=100, seconds=1.0, loss=1.0) for step in (0, 10, 20)]
+    attempt = Attempt(started_at="2026-01-01T00:00:00Z", first_step=0, last_step=20, status="failed", wall_seconds=3)
+    resumed = structs.replace(made_up_result(), blocks=blocks, attempts=[attempt, attempt])
+    write_benchmark_log(structs.replace(resumed, id=f"{resumed.id}-other"), tmp_path)
+    if first_attempt_logged:
+        write_benchmark_log(structs.replace(resumed, blocks=blocks[:2], attempts=[attempt]), tmp_path)
+    write_benchmark_log(resumed, tmp_path)
+    assert [line["global_step"] for line in metrics(tmp_path) if line["name"] == "train_loss"] == [10, 20, 30] * 2
+
+
+def test_a_line_torn_by_a_full_disk_spoils_no_later_one(tmp_path):
+    (tmp_path / "metric.log").write_text('{"name": "accur')
+    write_benchmark_log(made_up_result(), tmp_path)
+    torn, *whole = (tmp_path / "metric.log").read_text().splitlines()
+    assert (torn, json.loads(whole[0])["name"]) == ('{"name": "accur', "current_examples_per_sec")
