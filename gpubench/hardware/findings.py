@@ -18,6 +18,10 @@ State = Literal["ok", "note", "warning", "failed"]
 
 OLDEST_DRIVER = (525, 60, 13)  # for CUDA 12
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
+_COMPILER_FIX = (
+    "Run `pip install nvidia-cuda-nvcc-cu12`, or point XLA_FLAGS=--xla_gpu_cuda_data_dir=DIR at a "
+    "CUDA toolkit. Meanwhile use --no-xla."
+)
 _COMPILER_WORDS = re.compile(r"libdevice|ptxas|nvlink", re.IGNORECASE)
 _TELLING_LINE = re.compile(r"dlopen|cuInit|CUDA_ERROR|Ignoring visible gpu|Error:")
 
@@ -68,6 +72,15 @@ def explain_unusable(inventory: Inventory, env: Mapping[str, str], probe: dict[s
     causes = _failures(findings(facts)) or [_unexplained(facts)]
     advice = "Run `gpubench doctor` for more, or use --gpus cpu."
     return " ".join([*(f"{cause.seen} {cause.fix}" for cause in causes), advice])
+
+
+def explain_failure(message: str, inventory: Inventory, env: Mapping[str, str]) -> str:
+    """The way out of a worker's device error. Only one that missed a GPU is down to loading CUDA."""
+    if message.startswith("TensorFlow can use"):
+        return explain_unusable(inventory, env, None)
+    if _COMPILER_WORDS.search(message):
+        return _COMPILER_FIX
+    return f"Run `gpubench doctor` for the cause{', or use --no-xla' if message.startswith('XLA') else ''}."
 
 
 def _failures(found: Sequence[Finding]) -> list[Finding]:
@@ -218,14 +231,13 @@ def _xla(facts: Facts) -> Iterator[Finding]:
     error, missing = _error(facts, "xla"), facts.installation.missing_compiler_files
     if error and facts.chosen and (missing or _COMPILER_WORDS.search(error)):
         seen = f"XLA cannot find or use {' and '.join(missing) or 'its compiler files'}: {error}"
-        fix = (
-            "Run `pip install nvidia-cuda-nvcc-cu12`, or point XLA_FLAGS=--xla_gpu_cuda_data_dir=DIR at a "
-            "CUDA toolkit. Meanwhile use --no-xla."
-        )
-        yield Finding("xla-compiler-files", "failed", seen, fix)
+        yield Finding("xla-compiler-files", "failed", seen, _COMPILER_FIX)
     elif error:  # on the CPU, XLA is off unless asked for
         fix = "Check XLA_FLAGS and TF_XLA_FLAGS. Meanwhile use --no-xla."
         yield Finding("xla", "failed" if facts.chosen else "warning", f"XLA does not compile: {error}", fix)
+    elif "xla" in facts.checks and "libdevice" in missing:  # XLA opens it only for a function that needs it
+        seen = "XLA compiles a small function, but libdevice, which a training step needs, was not found."
+        yield Finding("xla-compiler-files", "warning", seen, _COMPILER_FIX)
     elif "xla" in facts.checks:
         yield Finding("xla", "ok", "XLA compiles and runs a function.")
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpubench.cli import doctor
 from gpubench.cli.main import main
 from gpubench.conditions import Machine
-from gpubench.hardware.findings import Facts, findings
+from gpubench.hardware.findings import Facts, explain_failure, findings
 from gpubench.hardware.gpus import Inventory
 from gpubench.hardware.installation import Installation
 from gpubench.hardware.nvml import Problem
@@ -62,6 +62,8 @@ def run(monkeypatch):
     (inventory(), [], {"checks": {"xla": "JIT"},
                       "installation": Installation(missing_compiler_files=["ptxas"])},
      2, {"xla-compiler-files": "failed"}, "ptxas"),
+    (inventory(), [], {"installation": Installation(missing_compiler_files=["libdevice"])},
+     0, {"xla-compiler-files": "warning"}, "nvidia-cuda-nvcc"),
     (inventory(), [], {"checks": {"xla": "odd"}}, 2, {"xla": "failed"}, "--no-xla"),
     (inventory(), [], {"checks": {"all_reduce": "got 11, not 111"}}, 2, {"all-reduce": "failed"}, "P2P"),
     (inventory(), [], {"error": "hung", "stage": "all_reduce", "checks": {}},
@@ -98,3 +100,15 @@ def test_a_quota_is_a_warning_with_its_fix():
     found = findings(Facts(NO_DRIVER, machine=Machine(cores=8, cpu_quota=1.5)))
     [quota] = [finding for finding in found if finding.state == "warning"]
     assert "1.5 of the 8" in quota.seen and "cpuset" in quota.fix
+
+
+@pytest.mark.parametrize(("message", "advice"), [
+    ("TensorFlow can use 1 of the 2 GPU(s) chosen for it.", "does not take up all"),
+    ("XLA cannot compile for GPU:0: libdevice not found at ./libdevice.10.bc", "nvidia-cuda-nvcc"),
+    ("XLA cannot compile for GPU:0: odd", "or use --no-xla"),
+    ("TensorFlow cannot compute on GPU:0: CUDA_ERROR_INVALID_PTX", "`gpubench doctor` for the cause."),
+])  # fmt: skip
+def test_a_runs_device_error_gets_the_advice_for_its_own_cause(monkeypatch, message, advice):
+    monkeypatch.setattr("gpubench.hardware.findings.examine", lambda *_: WHEEL)
+    said = explain_failure(message, inventory(), {})
+    assert advice in said and ("small card" in said) == message.startswith("TensorFlow can use")
