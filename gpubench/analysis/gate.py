@@ -55,6 +55,14 @@ class Outcome:
         return not self.hiding and not any(map(self.fails, self.judgements))
 
 
+def _changes(then: Night, now: Night) -> list[Difference]:
+    """A night that failed early never learned its tuning or its data's fingerprint: that is not a change."""
+    found = differences(then.runs, now.runs)
+    if now.ok:
+        return found
+    return [one for one in found if one.b is not None or not one.name.startswith(("tuning.", "data fingerprint"))]
+
+
 def _newest(history: Trend, rules: Rules, now: datetime) -> Judgement:
     *earlier, point = history.points
     if history.retired:
@@ -67,7 +75,7 @@ def _newest(history: Trend, rules: Rules, now: datetime) -> Judgement:
         point,
         stale=stale,
         last_good=last_good,
-        changes=differences(last_good.runs, point.night.runs) if last_good else [],
+        changes=_changes(last_good, point.night) if last_good else [],
     )
 
 
@@ -84,7 +92,7 @@ def _as_family(judgements: Sequence[Judgement]) -> list[Judgement]:
         if not remaining:
             continue
         before = next((night for night in reversed(lost.nights) if night.ok), lost.nights[-1])
-        changes = differences(before.runs, remaining[0].nights[-1].runs)
+        changes = _changes(before, remaining[0].nights[-1])
         for series in (lost, *(other for other in remaining if is_fresh(other, lost))):
             judged[series.id] = replace(
                 judged[series.id],

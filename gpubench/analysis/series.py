@@ -6,9 +6,9 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from gpubench.analysis.rates import geometric_mean, rate_of
@@ -138,8 +138,12 @@ def _sized(workload: dict[str, Any]) -> list[str]:
     if isinstance(batch, dict):
         words += [f"{'global ' * (name == 'global')}batch {size}" for name, size in batch.items()]
     if isinstance(length, dict):
-        words += [f"{size} {'s' if unit == 'seconds' else unit}" for unit, size in length.items()]
+        words += [f"{size} {_unit(unit, size)}" for unit, size in length.items()]
     return words
+
+
+def _unit(name: str, size: float) -> str:
+    return "s" if name == "seconds" else name.removesuffix("s") if size == 1 else name
 
 
 def _label(key: SeriesKey) -> str:
@@ -159,12 +163,35 @@ def is_partial(key: SeriesKey, run: Result) -> bool:
     return run.status != "ok" and (unopened or key.device == MISSING_GPUS)
 
 
-def _could_be(partial: SeriesKey, key: SeriesKey) -> bool:
-    if partial.fingerprint not in (None, key.fingerprint):
+def _is_unplanned(run: Result) -> bool:
+    """A sweep's cell that failed before it had a plan records only its flags."""
+    return run.status != "ok" and run.cell is not None and run.devices is None
+
+
+def _pipeline_is_open(run: Result) -> bool:
+    """Unless one is asked for, the data's form chooses the pipeline, and an early failure records the default."""
+    return run.status != "ok" and run.model is None and run.mode != "synthetic" and "pipeline" not in run.requested
+
+
+@cache
+def _less_pipeline(workload: str) -> str:
+    return json.dumps({**json.loads(workload), "pipeline": None}, sort_keys=True)
+
+
+def _could_be(run: Result, partial: SeriesKey, key: SeriesKey, member: Result) -> bool:
+    """Whether `run` may belong to the series of `key`, of which `member` is a run."""
+    if _is_unplanned(run):
+        named = [name for name in ("config", "model", "dataset") if run.config.get(name)]
+        alike = all(run.config[name] == member.config.get(name) for name in named)
+        return alike and (run.mode, run.cell) == (member.mode, member.cell)
+    unchosen = _pipeline_is_open(run) and "pipeline" not in member.requested
+    if unchosen and _less_pipeline(partial.workload) == _less_pipeline(key.workload):
+        partial = replace(partial, workload=key.workload)
+    if partial.workload != key.workload or partial.fingerprint not in (None, key.fingerprint):
         return False
     if partial.device == MISSING_GPUS:
         return key.kind == "gpu"
-    return vars(partial) == {**vars(key), "fingerprint": partial.fingerprint}
+    return replace(partial, fingerprint=key.fingerprint) == key
 
 
 def _asked_for(run: Result) -> tuple[Any, ...]:
@@ -175,7 +202,10 @@ def _home(run: Result, partial: SeriesKey, known: dict[SeriesKey, list[Result]])
     """The series that a partly known run belongs to; its own, if no other fits. `known` is oldest first."""
     fits = {}
     for key, runs in known.items():
-        if not _could_be(partial, key):
+        if not _could_be(run, partial, key, runs[-1]):
+            continue
+        if _is_unplanned(run):
+            fits[key] = (False, False, runs[-1].started_at)
             continue
         place = bisect_left(runs, run.started_at, key=lambda other: other.started_at)
         neighbours = runs[max(place - 1, 0) : place + 1]
@@ -203,16 +233,16 @@ def nights_of(runs: Iterable[Result]) -> list[Night]:
 
 def all_series(results: Sequence[Result]) -> list[Series]:
     """Every series, by label. Each result is in exactly one."""
-    known: dict[tuple[str | None, str], dict[SeriesKey, list[Result]]] = defaultdict(dict)
+    known: dict[str | None, dict[SeriesKey, list[Result]]] = defaultdict(dict)
     partial = []
     for result in sorted(results, key=lambda result: result.started_at):
         key = key_of(result)
-        if is_partial(key, result):
+        if is_partial(key, result) or _is_unplanned(result) or _pipeline_is_open(result):
             partial.append((result, key))
         else:
-            known[key.tag, key.workload].setdefault(key, []).append(result)
-    members = {key: list(runs) for family in known.values() for key, runs in family.items()}
+            known[key.tag].setdefault(key, []).append(result)
+    members = {key: list(runs) for tagged in known.values() for key, runs in tagged.items()}
     for result, key in partial:
-        members.setdefault(_home(result, key, known[key.tag, key.workload]), []).append(result)
+        members.setdefault(_home(result, key, known[key.tag]), []).append(result)
     series = [Series(_id(key), _label(key), key, nights_of(runs)) for key, runs in members.items()]
     return sorted(series, key=lambda one: (one.label, one.id))

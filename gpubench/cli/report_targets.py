@@ -9,8 +9,9 @@ from gpubench.analysis.series import time_of
 from gpubench.errors import DataError, UsageError, unknown_name
 from gpubench.report.console import warn
 from gpubench.result import RESULT_FILE, Result
+from gpubench.storage.history import load_history, settled
 from gpubench.storage.marks import Mark, load_marks
-from gpubench.storage.results import load_result, load_results
+from gpubench.storage.results import load_result
 
 _Found = tuple[list[Result], list[str]]  # results, and a message for each that could not be read
 
@@ -25,12 +26,13 @@ class Selection:
 
 
 def select(targets: Sequence[str], runs_dir: Path, tag: str | None) -> Selection:
-    stored = functools.cache(lambda: load_results(runs_dir))
+    stored = functools.cache(lambda: _below(runs_dir))
     paths = {target: _path_of(target, runs_dir) for target in targets}
     found = [_load(path) if path else _by_id(target, stored, runs_dir) for target, path in paths.items()]
     found = found or [stored()]
     skipped = list(dict.fromkeys(problem for _, problems in found for problem in problems))
-    results = _datable({result.id: result for results, _ in found for result in results}, skipped)
+    distinct = {result.id: result for results, _ in found for result in results}
+    results = sorted(distinct.values(), key=lambda result: (time_of(result.started_at), result.id))
     if not results and len(skipped) == 1:
         raise DataError(skipped[0])
     for problem in skipped:
@@ -61,11 +63,16 @@ def _is_run(path: Path) -> bool:
     return not path.is_dir() or (path / RESULT_FILE).exists()
 
 
+def _below(folder: Path) -> _Found:
+    history = load_history(folder, brief=False)
+    return history.results, [file.message for file in history.unreadable]
+
+
 def _load(path: Path) -> _Found:
     if not _is_run(path):
-        return load_results(path)
+        return _below(path)
     try:
-        return [load_result(path)], []
+        return [settled(load_result(path))], []
     except DataError as error:
         return [], [str(error)]
 
@@ -78,17 +85,6 @@ def _by_id(target: str, stored: Callable[[], _Found], runs_dir: Path) -> _Found:
         f"Nothing to report for {target!r}: it is not a file or a folder, nor the id of a run or group in "
         f"{runs_dir}. `gpubench report` alone lists the runs there."
     )
-
-
-def _datable(results: dict[str, Result], skipped: list[str]) -> list[Result]:
-    """Oldest first. One whose time cannot be read goes to `skipped`."""
-    dated = []
-    for result in results.values():
-        try:
-            dated.append((time_of(result.started_at), result.id, result))
-        except ValueError:
-            skipped.append(f"{result.run_dir} is damaged: started_at is {result.started_at!r}, not a time.")
-    return [result for *_, result in sorted(dated)]
 
 
 def _tagged(results: list[Result], tag: str | None) -> list[Result]:

@@ -17,6 +17,7 @@ from gpubench.result import Result
 from gpubench.storage.results import to_json
 
 _SETTINGS = ("precision", "xla", "optimizer", "lr", "seed")
+_OF_TRAINING = ("optimizer", "lr")  # an eval run's config has defaults for these, which nothing used
 _TIMES = ("startup_seconds", "warmup_seconds", "train_seconds", "eval_seconds", "wall_seconds")
 _SCORES = ("loss", "accuracy", "top5_accuracy", "mean_auc", "mean_auc_low", "mean_auc_high")
 _RESOURCES = ("peak_rss_bytes", "peak_heap_bytes", "tensorflow_peak_bytes", "examples_per_joule")
@@ -41,6 +42,7 @@ def _row(result: Result) -> dict[str, Any]:
     def of(part: object, *fields: str, prefix: str = "") -> dict[str, Any]:
         return {prefix + field: getattr(part, field, None) for field in fields}
 
+    unused = _OF_TRAINING if result.mode == "eval" else ()
     return {
         **of(result, "id", "group", "tag", "started_at", "mode", "status"),
         "model": result.model.name if result.model else result.config.get("model"),
@@ -50,7 +52,7 @@ def _row(result: Result) -> dict[str, Any]:
         **of(result.devices, "replicas", "workers"),
         "batch_per_replica": result.batch.per_replica if result.batch else None,
         "batch_global": result.batch.global_ if result.batch else None,
-        **{name: result.config.get(name) for name in _SETTINGS},
+        **{name: None if name in unused else result.config.get(name) for name in _SETTINGS},
         "steps": result.steps,
         **of(result.throughput, "examples_per_second"),
         "spread_within_process": getattr(spread(result.blocks), "relative", None),

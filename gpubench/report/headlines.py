@@ -81,9 +81,9 @@ def sweep_headlines(summary: SweepSummary) -> list[Headline]:
         first, last = scaling.points[0], scaling.points[-1]
         detail = f"from {first.replicas} to {last.replicas} GPUs" + (scaling.label and f", {scaling.label}")
         found.append(Headline("Scaling efficiency", style.percent(last.efficiency, digits=0), detail))
-    runs = sum(len(row.runs) for row in summary.rows)
+    runs = sum(len(row.runs) + len(row.failures) for row in summary.rows)
     failed = sum(len(row.failures) for row in summary.rows)
-    return [*found, Headline("Runs", style.count(runs), f"each a fresh process; {failed:,} failed")]
+    return [*found, Headline("Runs", style.count(runs), f"{failed:,} failed")]
 
 
 def history_headlines(results: Sequence[Result], series: Sequence[Standing]) -> list[Headline]:

@@ -1,7 +1,7 @@
 """Many runs over time, as sections: each series' newest verdict, and the newest runs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from gpubench.analysis.gate import ENDED, TROUBLE, Rules, judge
@@ -14,7 +14,7 @@ from gpubench.report.repeats import outcome
 from gpubench.report.sections import device_name, workload_title
 from gpubench.report.style import Section
 from gpubench.result import Result
-from gpubench.storage.history import History, settled
+from gpubench.storage.history import History
 from gpubench.storage.marks import Mark
 
 _ALL = "--format csv lists every run."
@@ -46,8 +46,12 @@ class Standing:
 
 def standings(results: Sequence[Result], marks: Sequence[Mark]) -> list[Standing]:
     """Alarms first, then the most recent; series that have ended come last."""
-    judged = judge(History([settled(result) for result in results], []), marks, Rules(), datetime.now(UTC))
-    found = [Standing(trend(one.series, marks), one.verdict) for one in judged.judgements]
+    judged = judge(History(list(results), []), marks, Rules(), datetime.now(UTC))
+    live = {result.group for result in results if result.status == "running"}
+    found = []
+    for one in judged.judgements:  # a verdict must stand beside the figures of the night that it is about
+        finished = [night for night in one.series.nights if night.group not in live]
+        found.append(Standing(trend(replace(one.series, nights=finished or one.series.nights), marks), one.verdict))
     found.sort(key=lambda one: one.trend.points[-1].time, reverse=True)
     return sorted(found, key=lambda one: (one.ended, not one.alarm))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gpubench.analysis.series import all_series, grouped
+from gpubench.analysis.series import Night, all_series, grouped
 from gpubench.analysis.sweep import SweepSummary, summarise
 from gpubench.report import history, style
 from gpubench.report.headlines import (
@@ -100,7 +100,7 @@ def _repeats(runs: Sequence[Result], example: Result, in_full: bool) -> Part:
 
 
 def _sweep(runs: Sequence[Result]) -> Part:
-    summary = summarise(runs)
+    summary = summarise(Night(runs[0].group, list(runs)).standing)  # a dead run that was done again is no failure
     return Part(
         title=f"Sweep of {style.counted(len(summary.rows), 'cell')}",
         subtitle=_subtitle(runs, f"group {summary.group}"),

@@ -45,6 +45,12 @@ def _move(one: Judgement) -> Iterator[str]:
         yield f"If that is meant: gpubench check --retire {one.lost.id}"
 
 
+def _doubts(night: Night) -> list[str]:
+    """What the runs themselves warned of may be the cause, and a reason not to accept the night."""
+    warned = {notice.code: notice.message for run in night.runs for notice in run.warnings}
+    return [f"That night warned: {message}" for message in warned.values()]
+
+
 def reasons(one: Judgement) -> list[str]:
     """The verdict in sentences, with the way out."""
     if one.verdict in ENDED:
@@ -52,8 +58,11 @@ def reasons(one: Judgement) -> list[str]:
     found = list(_move(one))
     if point := one.point:
         found += point.failures
+        if point.failures and not any(run.status == "ok" for run in one.series.runs):
+            found.append(f"It has never ended well. If it will not run again: gpubench check --retire {one.series.id}")
         if worse := [_worsening(finding) for finding in point.findings if finding.state == "worse"]:
-            found += [*worse, f"If that is the new normal: gpubench check --accept {one.series.id}"]
+            found += [*worse, *_doubts(point.night)]
+            found.append(f"If that is the new normal: gpubench check --accept {one.series.id}")
         if one.stale and not one.lost:
             found.append(f"It last ran at {_when(point.night)}, longer ago than --max-age.")
             found.append(f"If it has ended: gpubench check --retire {one.series.id}")

@@ -7,24 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
-from msgspec import NODEFAULT, structs
+from msgspec import structs
 
 from gpubench.errors import DataError
-from gpubench.result import FORMAT, LOCK_FILE, Failure, Result
+from gpubench.result import LOCK_FILE, Failure, Result
 from gpubench.storage.results import load_result, result_files
 
-# Blocks and validation cycles are nine tenths of a result, and no verdict needs them.
-_Summary = msgspec.defstruct(
-    "_Summary",
-    [
-        (one.name, one.type, one.default if one.default_factory is NODEFAULT else one.default_factory())
-        for one in structs.fields(Result)
-        if one.name not in ("blocks", "validation")
-    ],
-    kw_only=True,
-)
-_DECODER = msgspec.json.Decoder(_Summary)
 _ABANDONED = Failure("abandoned", "It never finished: its process died, or its folder was copied while it was running.")
 
 
@@ -41,7 +29,7 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class History:
-    results: list[Result]  # oldest first, without blocks or validation; only a live run is "running"
+    results: list[Result]  # oldest first; only a live run is "running"
     unreadable: list[Unreadable]
 
 
@@ -63,21 +51,6 @@ def settled(result: Result) -> Result:
         if (again := load_result(Path(result.run_dir))).id == result.id and again.status != "running":
             return again
     return structs.replace(result, status="failed", error=_ABANDONED)
-
-
-def _summary(file: Path) -> Result:
-    try:
-        contents = file.read_bytes()
-        result = structs.replace(Result(**structs.asdict(_DECODER.decode(contents))), run_dir=str(file.parent))
-        if result.format > FORMAT or b'"format"' not in contents:
-            raise ValueError(result.format)
-    except (OSError, ValueError, msgspec.DecodeError):
-        result = load_result(file)  # which copes, or says what is wrong
-    try:
-        datetime.fromisoformat(result.started_at)
-    except ValueError:
-        raise DataError(f"{file} is damaged: its start, {result.started_at!r}, is not a time.") from None
-    return result
 
 
 def _salvage(text: str, key: str) -> str | None:
@@ -104,13 +77,13 @@ def _unreadable(file: Path, message: str) -> Unreadable:
     return Unreadable(file, message, _guess_time(file, text), _salvage(text, "tag"), _salvage(text, "group"))
 
 
-def load_history(folder: Path) -> History:
+def load_history(folder: Path, *, brief: bool = True) -> History:
     """Every run at or below `folder`. A run that was copied in twice counts once, by its finished copy."""
     results: dict[str, Result] = {}
     unreadable = []
     for file in sorted(result_files(folder.absolute()), key=str):
         try:
-            result = _summary(file)
+            result = load_result(file, brief=brief)
         except DataError as error:
             unreadable.append(_unreadable(file, str(error)))
             continue

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpubench.errors import DataError, RunError
 from gpubench.storage.atomic import write_bytes, write_error
+from gpubench.storage.versioned import read_versioned
 
 MARKS_FILE = "marks.json"
 FORMAT = 1
@@ -28,11 +29,8 @@ class Mark(Struct, frozen=True, kw_only=True):
     label: str = ""  # for whoever reads the file
 
 
-class _Header(Struct):
+class _Stored(Struct):
     format: int
-
-
-class _Stored(_Header):
     marks: list[Mark]
 
 
@@ -40,16 +38,12 @@ def load_marks(runs_dir: Path) -> list[Mark]:
     """Oldest first; none if nothing was ever marked."""
     file = runs_dir / MARKS_FILE
     try:
-        contents = file.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        version = msgspec.json.decode(contents, type=_Header).format
-        if version > FORMAT:
-            raise DataError(f"{file} has format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench.")
-        return msgspec.json.decode(contents, type=_Stored).marks
+        return read_versioned(file, _Stored, FORMAT).marks
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except ValueError as error:
         raise DataError(
             f"{file} is damaged: {error}. Mend it, or delete it and repeat each --accept and --retire."
         ) from error

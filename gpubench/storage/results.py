@@ -2,18 +2,27 @@
 
 import os
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import NODEFAULT, structs
 
 from gpubench.errors import DataError, UsageError
 from gpubench.result import FORMAT, RESULT_FILE, Result
 from gpubench.storage.atomic import write_bytes
+from gpubench.storage.versioned import read_versioned
 
-
-class _Header(Struct):
-    format: int
+# Blocks and validation cycles are nine tenths of a result, and no verdict needs them.
+_Brief = msgspec.defstruct(
+    "_Brief",
+    [
+        (one.name, one.type, one.default if one.default_factory is NODEFAULT else one.default_factory())
+        for one in structs.fields(Result)
+        if one.name not in ("blocks", "validation")
+    ],
+    kw_only=True,
+)
 
 
 def to_json(result: Result) -> str:
@@ -25,21 +34,22 @@ def save_result(result: Result) -> None:
     write_bytes(Path(result.run_dir) / RESULT_FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
 
 
-def load_result(path: Path) -> Result:
-    """Load a result file or a run folder. `run_dir` becomes where it is now, as folders get copied."""
+def load_result(path: Path, *, brief: bool = False) -> Result:
+    """Load a result file or a run folder; if `brief`, without its blocks and validation cycles.
+
+    `run_dir` becomes where it is now, as folders get copied.
+    """
     file = path / RESULT_FILE if path.is_dir() else path
     try:
-        contents = file.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        version = msgspec.json.decode(contents, type=_Header).format
-        if version > FORMAT:
-            raise DataError(
-                f"{file} has result format {version}; this gpubench reads up to {FORMAT}. Upgrade gpubench."
-            )
-        result = msgspec.json.decode(contents, type=Result)
+        result = Result(**structs.asdict(read_versioned(file, _Brief if brief else Result, FORMAT)))
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except ValueError as error:
         raise DataError(f"{file} is damaged or is not a result: {error}.") from error
+    try:
+        datetime.fromisoformat(result.started_at)
+    except ValueError:
+        raise DataError(f"{file} is damaged: started_at is {result.started_at!r}, not a time.") from None
     return structs.replace(result, run_dir=str(file.parent.absolute()))
 
 

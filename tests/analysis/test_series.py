@@ -52,3 +52,25 @@ def test_each_cell_that_lacked_its_gpus_joins_its_own_series():
 def test_a_cell_that_never_had_its_gpus_does_not_fail_the_other_cells():
     runs = [night(0, devices=gpus(1), cell={"gpus": 1}), night(0, minute=1, cell={"gpus": 8}, **NO_GPUS)]
     assert sorted(series.nights[0].ok for series in all_series(runs)) == [False, True]
+
+
+@pytest.mark.parametrize("fingerprint", [None, "f1"])
+def test_a_run_that_failed_before_its_data_chose_the_pipeline_joins_its_series(fingerprint):
+    def fed(day, pipeline, fingerprint="f1", **changes):
+        workload = {**trained(fingerprint=fingerprint)["workload"], "pipeline": pipeline}
+        return night(day, mode="train", workload=workload, model=None, **changes)
+
+    (series,) = all_series([fed(0, "tfrecord"), fed(1, "tfdata", fingerprint, **FAILED), fed(2, "tfrecord")])
+    assert [one.ok for one in series.nights] == [True, False, True]
+    asked = fed(1, "tfdata", fingerprint, requested={"pipeline": "tfdata"}, **FAILED)
+    assert len(all_series([fed(0, "tfrecord"), asked])) == 2
+    chosen = fed(0, "tfrecord", requested={"pipeline": "tfrecord"})
+    assert len(all_series([chosen, fed(1, "tfdata", fingerprint, **FAILED)])) == 2
+
+
+def test_a_cell_that_failed_before_it_had_a_plan_joins_its_series():
+    good = [night(0, minute=count, cell={"gpus": count}, devices=gpus(count)) for count in (1, 2)]
+    bare = {"workload": {"mode": "synthetic"}, "devices": None, "config": {}, **FAILED}
+    found = all_series([*good, night(1, cell={"gpus": 1}, **bare)])
+    assert {series.key.replicas: len(series.nights) for series in found} == {1: 2, 2: 1}
+    assert len(all_series([*good, night(1, cell={"gpus": 4}, **bare)])) == 3

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from gpubench.result import Notice
 from gpubench.storage.marks import Mark, add_marks, load_marks
-from tests.nights import gpubench, night, steady, store
+from tests.nights import FAILED, gpubench, night, steady, store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -128,3 +129,19 @@ def test_the_commands_load_no_heavy_library():
         "sys.exit(any(name in sys.modules for name in ('tensorflow', 'keras', 'scipy', 'pandas')))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_an_alarm_repeats_the_warnings_of_its_night(check, tmp_path):
+    store(tmp_path, [*steady(10), night(10, 500, warnings=[Notice("busy-host", "Other work took 2 cores.")])])
+    assert "That night warned: Other work took 2 cores." in check("--quiet").stdout
+
+
+def test_what_a_failed_night_never_learned_is_not_a_change(check, tmp_path):
+    store(tmp_path, [night(0, tuning={"strategy": "Mirrored"}), night(1, tuning={}, **FAILED)])
+    (series,) = json.loads(check("--json").stdout)["series"]
+    assert (series["verdict"], series["changes"]) == ("failed", [])
+
+
+def test_a_series_that_never_ended_well_says_how_to_end_it(check, tmp_path):
+    store(tmp_path, [night(0, **FAILED)])
+    assert "--retire cnn-c17ff9c8" in json.loads(check("--json").stdout)["series"][0]["reasons"][-1]

@@ -9,11 +9,16 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from filelock import FileLock
+from msgspec import structs
 
 from gpubench.analysis.series import all_series
 from gpubench.cli.main import main
+from gpubench.cli.report_targets import select
+from gpubench.report.outline import outline
 from gpubench.result import Failure, Notice
 from gpubench.storage.marks import Mark, add_marks
+from gpubench.storage.results import save_result
 from tests.made_up import made_up_result
 from tests.report.stored import (
     AWKWARD,
@@ -216,3 +221,30 @@ def test_output_writes_into_a_pipe_and_leaves_it_a_pipe(runs, tmp_path):
         report("--output", pipe)
         assert "1,000 examples/s" in reader.read()
     assert stat.S_ISFIFO(pipe.stat().st_mode)
+
+
+def test_a_run_is_running_only_while_it_lives(runs):
+    nightly(runs, [1000.0] * 6 + [500.0])
+    newest = store(runs, made_up_result(tag="nightly", status="running", throughput=None), 7)
+    with FileLock(Path(newest.run_dir, ".lock")):
+        assert "500 -50.0% SLOWER" in words(report().stdout)
+        assert json.loads(report(newest.id, "--json").stdout)["status"] == "running"
+    for target in (newest.id, newest.group, runs):
+        shown = json.loads(report(target, "--json").stdout.splitlines()[-1])
+        assert (shown["status"], shown["error"]["kind"]) == ("failed", "abandoned")
+
+
+def test_an_eval_run_has_no_learning_rate_in_csv(runs):
+    store(runs, made_up_result(mode="eval", config={"optimizer": "adam", "lr": 0.001, "precision": "fp32"}), 0)
+    (row,) = csv.DictReader(io.StringIO(report("--format", "csv").stdout))
+    assert (row["optimizer"], row["lr"], row["precision"]) == ("", "", "fp32")
+
+
+def test_a_sweep_counts_its_failures_but_not_a_dead_run_that_was_done_again(runs):
+    fates = [(1, {"status": "running"}), (1, {}), (2, {"status": "running"})]
+    for place, (batch, fate) in enumerate(fates):
+        run = made_up_result(id=f"run-{place}", cell={"batch_size": batch}, config={"seed": 0}, **fate)
+        save_result(structs.replace(run, run_dir=str(runs / run.id)))
+    (part,) = outline(select([], runs, None).results, [], as_history=True, in_full=False)
+    assert [row.status for row in part.sweep.rows] == ["ok", "failed"]
+    assert (part.headlines[-1].value, part.headlines[-1].detail) == ("2", "1 failed")

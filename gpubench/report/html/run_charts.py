@@ -129,7 +129,7 @@ def _roc(result: Result, shown: list[ClassQuality], note: str, inches: tuple[flo
         axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
         for entry in drawn:
             # The AUC comes first, as matplotlib hides a label that starts with an underscore.
-            axes.plot(*curves[entry.name], linewidth=1.1, label=f"{entry.auc:.4f} {label(entry.name, 18)}")
+            axes.plot(*curves[entry.name], linewidth=1.1, label=f"{entry.auc:.4f} · {label(entry.name, 18)}")
         axes.set(xlim=(-0.01, 1), ylim=(0, 1.01), xlabel="false-positive rate", ylabel="true-positive rate")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1, labelspacing=0.35)
 
