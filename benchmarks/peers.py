@@ -19,7 +19,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS
-from gpubench.runs.errands import ceiling
+from gpubench.runs.measure import ceiling
 from gpubench.runs.prepare import task_of
 
 LEAST_ROUNDS = 5

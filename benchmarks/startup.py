@@ -23,10 +23,9 @@ def seconds_of(command):
 
 def show(what, pairs, unit="s"):
     ratios = [ours / theirs for ours, theirs in pairs]
+    spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
     ours, theirs = map(median, zip(*pairs, strict=True))
-    print(
-        f"{what}: {ours:.1f} against {theirs:.1f} {unit}; {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    print(f"{what}: {ours:.1f} against {theirs:.1f} {unit}; {spread}")
 
 
 def densenet(shortest):

@@ -53,7 +53,7 @@ class RunConfig:
     precision: str = _is("fp32", str, "Everyday", "Of the arithmetic; variables stay fp32.",
                          choices=("fp32", "fp16", "bf16"))
     seed: int = _is(0, int, "Everyday", "Seeds weights, data order, augmentation and dropout.", LOOP, least=0,
-                    most=2**31 - 1)
+                    most=2**31 - 1001)
     repeats: int = _is(1, int, "Everyday", "Fresh processes to run; repeat i uses seed + i.", least=1, most=1000)
     tag: str | None = _is(None, str, "Everyday", "Keeps these runs apart in the history.")
 
@@ -72,7 +72,7 @@ class RunConfig:
                                 "no validation part.", TRAIN, above=0, most=0.5)
     label_base: int | None = _is(None, int, "Data", "The first label in TFRecord shards.", DATA, choices=(0, 1))
     skip_damaged: bool = _is(False, bool, "Data", "Leave out and count damaged images.", DATA)
-    input_delay: float = _is(0.0, float, "Data", "Seconds added to each batch, to imitate slow storage.", TRAIN,
+    input_delay: float = _is(0.0, float, "Data", "Seconds added to each replica's batch, as slow storage would.", TRAIN,
                              least=0)
 
     weights: str = _is("none", str, "Model", "none, imagenet, a weights file, a hub name or a run.", LOOP,
@@ -152,13 +152,22 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def used_settings(config: RunConfig) -> dict[str, Any]:
+    """For a result. An `eval` trains nothing, so it has no optimizer or length to state."""
+    idle = {name for name, setting in SETTINGS.items() if config.mode == "eval" and "eval" not in setting.modes}
+    idle -= {"image_size", "resnet_version", "normalize", "outputs", "holdout"}  # these come with the weights
+    return {name: None if name in idle else value for name, value in dataclasses.asdict(config).items()}
+
+
 def check_setting(name: str, value: Any, where: str | None = None) -> Any:
     """Return `value` as the setting's type, or raise. Text is parsed, as flags and sweep axes give it."""
     if name not in SETTINGS:
-        error = unknown_name("setting", name, SETTINGS)
+        error = unknown_name("setting", name, ["lr"] if name == "learning_rate" else SETTINGS)
         raise UsageError(f"{where}: {error}") if where else error
     setting = SETTINGS[name]
     label = f"{where}: {name}" if where else flag(name)
+    if setting.kind is str and "://" in str(value):  # never echoed or stored: it may hold a password
+        raise UsageError(f"{label} takes no URL. Download the file first, or see `gpubench download --mirror`.")
     try:
         checked = _convert(setting, value)
     except (TypeError, ValueError, OverflowError):
@@ -179,7 +188,7 @@ _KINDS = {
     float: "a number",
     bool: "true or false",
     str: "text",
-    tuple: "a list of numbers",
+    tuple: "a list of positive numbers",
 }
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 
@@ -192,6 +201,8 @@ def _convert(setting: Setting, value: Any) -> Any:
     if setting.kind is tuple:
         if not isinstance(value, list | tuple):
             raise TypeError(value)
+        if any(_number(item) <= 0 for item in value):
+            raise ValueError(value)
         return tuple(_number(item) for item in value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise TypeError(value)

@@ -103,7 +103,8 @@ class Record(Struct, frozen=True, kw_only=True):
     validation: list[Validation] = []
     best_step: int | None = None
     target: Target | None = None
-    warmup_seconds: float = 0.0
+    compile_seconds: float = 0.0  # tracing, and each attempt's first step, in which kernels are built
+    warmup_seconds: float = 0.0  # the other untimed steps
     eval_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
 

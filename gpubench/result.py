@@ -141,7 +141,7 @@ class Validation(Struct, frozen=True, kw_only=True):
 
     epoch: float
     step: int
-    train_seconds: float  # since step 0, warm-up included and pauses left out
+    train_seconds: float  # since step 0, with the warm-up and without compiling or pauses
     train_loss: float | None
     lr: float
     examples_per_second: float | None

@@ -37,5 +37,17 @@ def penalised(input_shape, classes):
     return keras.Sequential([keras.Input(input_shape), layers.Flatten(), head])
 
 
+def sigmoid(input_shape, classes):
+    images = keras.Input(input_shape)
+    squashed = keras.ops.sigmoid(plain(input_shape, classes)(images))
+    return keras.Model(images, layers.Activation("linear")(squashed))
+
+
+def optional(input_shape, width=3, num_classes=2):
+    return keras.Sequential(
+        [keras.Input(input_shape), layers.Flatten(), layers.Dense(width), layers.Dense(num_classes)]
+    )
+
+
 def broken():
     raise KeyError("no such thing")

@@ -150,10 +150,27 @@ def test_a_cluster_survives_a_killed_worker_and_a_killed_parent_by_resuming(own,
 
 def test_diagnose_finds_a_planted_delay():
     diagnosis = gpubench(
-        "diagnose", "--gpus", "cpu", "--json", "--seconds", 0.1, "--input-delay", 0.3, "--batch-size", 4
+        "diagnose",
+        "--gpus",
+        "cpu",
+        "--json",
+        "--seconds",
+        0.1,
+        "--input-delay",
+        0.3,
+        "--batch-size",
+        4,
+        "--local-workers",
+        2,
     )
-    assert diagnosis["verdict"] == "input-bound"
+    assert (diagnosis["verdict"], "one_replica" in diagnosis["rates"]) == ("input-bound", True)
     assert 0 < diagnosis["flops"]["achieved_per_second"] < diagnosis["flops"]["ceiling_per_second"]
+
+
+def test_a_run_outlives_the_reader_of_its_progress():
+    process = start("synthetic", "--gpus", "cpu", "--model", "mlp", "--steps", 2, "--json")
+    process.stderr.close()
+    assert (json.loads(process.stdout.read())["status"], process.wait()) == ("ok", 0)
 
 
 def test_doctor_passes_a_healthy_cpu():

@@ -28,11 +28,13 @@ def command(as_json: bool, quiet: bool, **flags: Any) -> None:
     from gpubench.report.console import stdout
     from gpubench.report.diagnosis import print_diagnosis
     from gpubench.resolve import resolve
-    from gpubench.runs.errands import measure
+    from gpubench.runs.measure import measure
 
-    plan = resolve("train", {**given(flags), "weights": "none", "no_eval": True})
+    plan = resolve("train", {**given(flags), "weights": "none"})
     with showing("Diagnose", quiet) as (on_event, progress):
-        diagnosis = diagnose(measure(plan, on_event, progress))
+        measurements, notices = measure(plan, on_event, progress)
+    diagnosis = diagnose(measurements)
+    diagnosis = msgspec.structs.replace(diagnosis, warnings=[*diagnosis.warnings, *notices])
     if as_json:
         click.echo(msgspec.json.encode(diagnosis).decode())
     elif not quiet:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from gpubench.errors import EXIT_GATE, exit_code_of
+from gpubench.errors import EXIT_GATE, GpubenchError, exit_code_of
 from gpubench.protocol import AnyEvent
 from gpubench.report.console import say, stdout, warn
 from gpubench.report.file_progress import file_progress
@@ -25,7 +25,7 @@ from gpubench.storage.progress import Progress
 from gpubench.storage.results import to_json
 
 # True of a set-up every night, so under --quiet they would only make cron send mail.
-_ROUTINE = ("cpu-fallback", "gpus-unused", "subset", "no-validation", "label-base", "short-run", "cpu-quota")
+ROUTINE_NOTICES = ("cpu-fallback", "gpus-unused", "subset", "no-validation", "label-base", "short-run", "cpu-quota")
 
 
 def run_shown(
@@ -36,7 +36,10 @@ def run_shown(
     if plan.config.benchmark_log_dir and is_chief(plan) and result.model:
         from gpubench.report.benchmark_log import write_benchmark_log
 
-        write_benchmark_log(result, Path(plan.config.benchmark_log_dir))
+        try:
+            write_benchmark_log(result, Path(plan.config.benchmark_log_dir))
+        except GpubenchError as error:  # the run's own result is whole, and must still be shown
+            warn(str(error))
     return result
 
 
@@ -74,7 +77,7 @@ def show(result: Result, *, as_json: bool, quiet: bool) -> None:
     elif (result.throughput or result.quality) and (trouble or not quiet):
         print_run(stdout(), result)
     for notice in result.warnings:
-        if trouble or not quiet or notice.code not in _ROUTINE:
+        if trouble or not quiet or notice.code not in ROUTINE_NOTICES:
             warn(notice.message)
     for gate in result.gates:
         if not gate.passed:

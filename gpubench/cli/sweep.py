@@ -13,7 +13,7 @@ import click
 from gpubench.analysis.cells import label_of
 from gpubench.analysis.sweep import SweepSummary, summarise
 from gpubench.cli.flags import GroupedCommand, given, json_option, quiet_option, settings_for
-from gpubench.cli.outcome import _ROUTINE, exit_code, run_shown
+from gpubench.cli.outcome import ROUTINE_NOTICES, exit_code, run_shown
 from gpubench.config import SETTINGS, flag
 from gpubench.errors import EXIT_FAILED, EXIT_GATE, UsageError
 from gpubench.report.console import say, stderr, stdout, warn
@@ -131,7 +131,7 @@ def _run(sweep: Sweep, runs_dir: Path, earlier: Sequence[Result], as_json: bool,
         print_sweep(stderr() if as_json else stdout(), summary)
     else:
         for notice in summary.notices:
-            if not quiet or notice.code not in (*_ROUTINE, "shared-cpu"):
+            if not quiet or notice.code not in (*ROUTINE_NOTICES, "shared-cpu"):
                 warn(notice.message)
     if left:
         again = shlex.join(["gpubench", "sweep", "--resume", sweep.group, "--runs-dir", str(runs_dir)])

@@ -21,5 +21,5 @@ def command(resume: str | None, as_json: bool, quiet: bool, **flags: Any) -> Non
     from gpubench.resolve import resolve
     from gpubench.resolve.stored import resolve_resume
 
-    plan = resolve_resume(resume, given(flags)) if resume else resolve("train", given(flags))
+    plan = resolve_resume(resume, given(flags)) if resume is not None else resolve("train", given(flags))
     run_and_exit(plan, as_json=as_json, quiet=quiet)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gpubench.core.channel import Channel, Interrupted
 from gpubench.core.network import Network
-from gpubench.core.pipelines.feed import batches
+from gpubench.core.pipelines.feed import batches, prefetched_to_devices
 from gpubench.core.pipelines.selection import InOrder, scored_positions
 from gpubench.core.pipelines.source import open_source
 from gpubench.core.strategy import Replicas
@@ -60,14 +60,12 @@ class Evaluator:
         with tf.device("CPU:0"):
             start = tf.Variable(0, dtype=tf.int64, trainable=False)
             self._batches = batches(source, self._selection, start, len(replicas.devices), channel)
-
-    def _take(self, iterator: Any) -> list[Any]:
-        return [next(iterator)[0] for _ in self._predictor.replicas.devices]
+        self._on_devices = prefetched_to_devices(self._batches, replicas)
 
     def logits(self) -> np.ndarray:
         """A row for each of `positions`. Every worker must call it together."""
         replicas, steps = self._predictor.replicas, self._selection.steps
-        iterator, outputs, reported = iter(self._batches), [], 0.0
+        iterator, outputs, reported = iter(self._on_devices), [], 0.0
         for step in range(steps):
             if self._channel.stop.is_set():
                 break
@@ -75,9 +73,9 @@ class Evaluator:
                 self._channel.send(Phase(name=f"Scoring {self._split}", done=step, total=steps))
                 reported = time.monotonic()
             try:
-                outputs.append(self._predictor(self._take(iterator)))
-            except StopIteration:
-                raise RunError(f"The {self._split} data ended early. Did its files change during the run?") from None
+                outputs.append(self._predictor(list(replicas.local(next(iterator)[0]))))
+            except (StopIteration, tf.errors.FailedPreconditionError) as error:
+                raise RunError(f"The {self._split} data ended early. Did its files change during the run?") from error
         if replicas.total(np.array([len(outputs) < steps], np.float64))[0]:
             raise Interrupted
         table = np.zeros((len(self.positions), self._predictor.network.classes), np.float32)
@@ -87,7 +85,9 @@ class Evaluator:
     def time_inference(self) -> Inference:
         """Repeats one full batch of real images, after `logits` has compiled and warmed the model."""
         self._channel.send(Phase(name="Timing inference"))
-        parts, replicas = self._take(iter(self._batches)), self._predictor.replicas
+        replicas = self._predictor.replicas
+        parts = [images for images, _ in self._batches.take(len(replicas.devices))]
+        self._predictor(parts)  # the graph is placed anew for input that comes from the host
         latencies: list[float] = []
         spent = 0.0
         while not any(len(latencies) >= count and spent >= seconds for count, seconds in ENOUGH):

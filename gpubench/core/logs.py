@@ -22,7 +22,9 @@ class Board:
         self._pending: list[tuple[Block, bool]] = []
         self._written_at = 0.0
         feed = trainer.feed
-        images = next(iter(feed.batches))[0] if isinstance(feed, DataFeed) else feed.next(None)[0]
+        images = (
+            next(iter(feed.batches))[0] if isinstance(feed, DataFeed) else trainer.replicas.local(feed.next(None)[0])[0]
+        )
         with self._writer.as_default():
             pictures = tf.cast(images[:_IMAGES], tf.float32) / trainer.network.task.pixel_max
             tf.summary.image("input", pictures, step=0, max_outputs=_IMAGES)

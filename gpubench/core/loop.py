@@ -12,7 +12,7 @@ from msgspec import structs
 from gpubench.analysis.throughput import add_block
 from gpubench.config import RunConfig
 from gpubench.core.channel import Channel, Interrupted
-from gpubench.errors import RunError
+from gpubench.errors import RunError, UsageError
 from gpubench.protocol import Length, Phase, Record, Recorded, Stepped
 from gpubench.result import Block
 
@@ -64,11 +64,16 @@ class Loop:
         # A resumed run warms up again, but must leave a step to time if it has none yet.
         spare = self._last - record.steps - (not record.blocks)
         self._untimed_until = record.steps + int(max(0, min(config.warmup_steps, spare)))
-        self._warm_at = self._untimed_until
+        self._first_step, self._warm_at = record.steps, self._untimed_until
         self._mark = self._saved_at = clock()
 
     def run(self) -> None:
         """Train to the end. On a signal, take a checkpoint and raise Interrupted."""
+        if (every := self._length.validate_every_steps) and every <= self._work.buffered_steps:
+            raise UsageError(
+                f"No step would be timed: a record stream buffers {self._work.buffered_steps} steps in each pause, "
+                f"and validation comes every {every}. Raise --eval-every, or lower --prefetch."
+            )
         self._channel.send(Recorded(record=self.record))
         try:
             self._train()
@@ -77,6 +82,10 @@ class Loop:
             raise
         finally:
             self._channel.send(Recorded(record=self.record))
+        if self._profiled and self.record.steps <= self._profiled.start:
+            self._channel.warn(
+                "no-profile", f"The run ended before step {self._profiled.start:,}: nothing was profiled."
+            )
         if not self.record.blocks:
             raise RunError(
                 f"All {self.record.steps} steps went untimed. Run longer, or lower --warmup-steps.",
@@ -87,7 +96,7 @@ class Loop:
         self._channel.send(Phase(name="Compiling and warming up"))
         self._work.start_input(self.record.steps)
         self._work.run_block(self.record.steps, 0)  # traces and optimises the graph
-        self._charge("warmup_seconds")
+        self._charge("compile_seconds")
         self._restart()
         orders = _Orders(out_of_time=self._seconds_left() <= 0)
         while True:
@@ -139,6 +148,7 @@ class Loop:
 
     def _restart(self) -> None:
         self._work.start_input(self.record.steps)
+        self._work.total(np.zeros(1))  # else a quick worker would put its wait for the others on the clock
         if self.record.steps >= self._warm_at:
             self._untimed_until = self.record.steps + self._work.buffered_steps
         self._mark = self._clock()
@@ -167,7 +177,8 @@ class Loop:
         block = Block(first_step=first, steps=steps, examples=examples, seconds=seconds, loss=loss / steps)
         changes: dict[str, Any] = {"blocks": add_block(self.record.blocks, block)} if timed else {}
         if not timed:
-            changes["warmup_seconds"] = self.record.warmup_seconds + seconds
+            account = "compile_seconds" if first == self._first_step else "warmup_seconds"
+            changes[account] = getattr(self.record, account) + seconds
         self.record = structs.replace(
             self.record, steps=first + steps, cycle=self.record.cycle.plus(block, timed), **changes
         )

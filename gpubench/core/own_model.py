@@ -19,6 +19,9 @@ from gpubench.protocol import Task
 Shape = tuple[int, int, int]
 # What `build` is offered in a synthetic run without a data set.
 _FREE_SIDE, _FREE_CHANNELS, _FREE_CLASSES = 224, 3, 1000
+_SHAPE_NAMES = ("input_shape", "image_shape", "shape")
+_CLASSES_NAMES = ("classes", "num_classes", "n_classes")
+_PASSES_THROUGH = ("Identity", "IdentityN", "Cast", "Reshape", "Squeeze", "EnsureShape")
 
 
 def leaves(model: Any) -> Iterator[Any]:
@@ -50,7 +53,7 @@ def load(file: OwnModel, config: RunConfig, task: Task, policy: str, channel: Ch
         raise UsageError(f"{file} returns shape {found} for an image, but the data needs ({task.classes or 'n'},).")
     if not model.trainable_variables:
         raise UsageError(f"{file} has no trainable weights.")
-    _check_outputs(file, model, tf.cast(outputs, tf.float32), config.outputs, task.multi_label)
+    _check_outputs(file, _ends_squashed(model, shape), tf.cast(outputs, tf.float32), config.outputs, task.multi_label)
     _check_scaling(model, config, channel)
     _apply_policy(model, policy)
     return model, shape, found[0]
@@ -64,7 +67,7 @@ def _read(file: OwnModel, shape: Shape, classes: int) -> Any:
         build = runpy.run_path(str(file.path)).get(file.function)
         if not callable(build):
             raise ValueError(f"it has no function {file.function}")
-        model = build(*(shape, classes)[: _positional_count(build)])
+        model = _call(build, shape, classes)
     except tf.errors.ResourceExhaustedError:
         raise
     except Exception as error:  # the user's code can raise anything
@@ -74,11 +77,15 @@ def _read(file: OwnModel, shape: Shape, classes: int) -> Any:
     return model
 
 
-def _positional_count(function: Any) -> int:
-    parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        return 2
-    return sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+def _call(build: Any, shape: Shape, classes: int) -> Any:
+    """A parameter is filled by its name if that tells, else by its place if it has no default."""
+    arguments: dict[str, Any] = {}
+    for place, (name, parameter) in enumerate(inspect.signature(build).parameters.items()):
+        if name in _SHAPE_NAMES or name in _CLASSES_NAMES:
+            arguments[name] = shape if name in _SHAPE_NAMES else classes
+        elif place < 2 and parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            arguments[name] = (shape, classes)[place]
+    return build(**arguments)
 
 
 def _declared_input(model: keras.Model) -> tuple[Any, ...] | None:
@@ -105,12 +112,19 @@ def _fitted_input(file: OwnModel, declared: tuple[Any, ...] | None, shape: Shape
     return shape if fits else wanted
 
 
-def _check_outputs(file: OwnModel, model: Any, outputs: Any, declared: str, multi_label: bool) -> None:
-    last = list(leaves(model))[-1:]
-    activation = getattr(getattr(last[0], "activation", None), "__name__", "") if last else ""
+def _ends_squashed(model: Any, shape: Shape) -> bool:
+    """Read from the graph, since a sigmoid need not be any layer's activation."""
+    forward = tf.function(lambda images: model(shaped_for(model, images), training=False))
+    operation = forward.get_concrete_function(tf.TensorSpec([2, *shape])).graph.outputs[0].op
+    while operation.type in _PASSES_THROUGH:
+        operation = operation.inputs[0].op
+    return operation.type in ("Sigmoid", "Softmax")
+
+
+def _check_outputs(file: OwnModel, squashed: bool, outputs: Any, declared: str, multi_label: bool) -> None:
     in_range = bool(tf.reduce_all((outputs >= 0) & (outputs <= 1)))
     sums_to_one = in_range and bool(tf.reduce_all(abs(tf.reduce_sum(outputs, axis=1) - 1) < 5e-3))
-    if declared == "logits" and (sums_to_one or activation == "sigmoid"):
+    if declared == "logits" and (sums_to_one or squashed):
         raise UsageError(f"{file} returns probabilities, which would be squashed twice. Add --outputs probabilities.")
     if declared == "probabilities" and not (in_range if multi_label else sums_to_one):
         need = "lie between 0 and 1" if multi_label else "are positive and sum to 1"

@@ -10,11 +10,14 @@ from gpubench.errors import DeviceError, RunError
 
 
 def _exercise(ones: Any) -> list[Any]:
-    """A matrix product, an elementwise operation and a convolution: three libraries on a GPU."""
+    """A matrix product, an elementwise operation and a convolution: three libraries on a GPU.
+
+    A power, because XLA needs its libdevice file for that and not for a sum.
+    """
     image = tf.reshape(ones, [1, 4, 4, 4])
     return [
         tf.matmul(ones, ones),
-        ones + ones,
+        tf.pow(ones + ones, ones),
         tf.nn.conv2d(image, tf.reshape(ones, [2, 2, 4, 4]), 1, "VALID"),
     ]
 
@@ -28,7 +31,7 @@ def check_operations(replicas: Replicas, *, xla: bool = False) -> None:
             try:
                 with tf.device(device):
                     results = exercise(tf.ones([8, 8]))
-                    values = [np.unique(result.numpy()).tolist() for result in results]
+                    values = [np.unique(result.numpy().round(1)).tolist() for result in results]
             except tf.errors.ResourceExhaustedError:
                 raise
             except tf.errors.OpError as error:

@@ -67,8 +67,9 @@ class Replicas:
 
     def wait(self) -> None:
         """GPU work is asynchronous: a fetched loss does not prove that the update has finished."""
-        if self.on_gpu:
-            tf.test.experimental.sync_devices()
+        for device in self.devices:  # `sync_devices` would try other workers' too, and fail
+            with tf.device(device):
+                tf.raw_ops.SyncDevice()
 
     def peak_bytes(self) -> int | None:
         if not self.on_gpu:
@@ -87,7 +88,7 @@ def start(job: Job, channel: Channel) -> Replicas:
     if job.devices.workers == 1:
         return mirrored(job.devices.kind, local_replicas, job.config.all_reduce)
     channel.send(Phase(name="Joining the cluster", limit_seconds=job.config.peer_timeout))
-    implementation = tf.distribute.experimental.CommunicationImplementation[job.config.all_reduce.upper()]
+    implementation = tf.distribute.experimental.CommunicationImplementation[job.rules["all_reduce"].upper()]
     strategy = tf.distribute.MultiWorkerMirroredStrategy(
         communication_options=tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     )
@@ -117,21 +118,10 @@ def _prepare_gpus(expected: int) -> None:
         tf.config.experimental.set_memory_growth(gpu, True)
 
 
-def _ring(devices: list[str]) -> Any:
-    """TensorFlow's default collective, kept from choosing NCCL. Only its constructor can say so."""
-    from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
-
-    implementation = tf.distribute.experimental.CommunicationImplementation.RING
-    return CollectiveAllReduce(
-        devices, len(devices), tf.distribute.experimental.CommunicationOptions(implementation=implementation)
-    )
-
-
 def mirrored(kind: str, count: int, all_reduce: str = "auto") -> Replicas:
     devices = [f"/{kind.upper()}:{index}" for index in range(count)]
     chosen: dict[str, Callable[[], Any]] = {
         "nccl": tf.distribute.NcclAllReduce,
-        "ring": lambda: _ring(devices),
         "hierarchical": tf.distribute.HierarchicalCopyAllReduce,
         "one-device": tf.distribute.ReductionToOneDevice,
     }

@@ -2,9 +2,11 @@
 
 import gc
 import importlib
+import re
 import sys
 import time
 import traceback
+from contextlib import suppress
 
 import msgspec
 
@@ -14,6 +16,7 @@ from gpubench.protocol import OUT_OF_MEMORY, Failed, Job, Phase
 
 # TensorFlow and Keras import these if they are installed, which takes seconds; a worker uses none.
 _UNUSED = ("pandas", "sklearn", "scipy", "matplotlib", "jax", "torch", "IPython", "tensorboard")
+_DISK_FULL = re.compile(r"No space left|Disk quota|File too large")
 
 
 def import_tensorflow(keep: tuple[str, ...] = ()) -> None:
@@ -34,6 +37,8 @@ def failure_of(error: BaseException) -> Failed:
     if isinstance(error, GpubenchError):
         return Failed(kind=error.kind, message=str(error))
     text = str(getattr(error, "message", error))
+    if _DISK_FULL.search(text):  # TensorFlow raises the same error for a full disk as for full memory
+        return Failed(kind="disk-full", message="No room to write the files. Free some space.")
     if type(error).__name__ in ("ResourceExhaustedError", "MemoryError") or OUT_OF_MEMORY.search(text):
         return Failed(kind="out-of-memory", message="The run ran out of memory.")
     # TensorFlow puts a Python stack before the cause and a node's name after it.
@@ -48,14 +53,14 @@ def work(job: Job, channel: Channel) -> None:
         import_tensorflow(keep=("tensorboard",) if job.config.tensorboard else ())
         channel.send(importlib.import_module(f"gpubench.core.jobs.{job.kind}").run(job, channel))
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
+        with suppress(OSError):  # the log may be on the disk that filled
+            traceback.print_exc()
         channel.send(failure_of(error))
 
 
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
     work(job, open_channel(int(sys.argv[1])))
-    sys.stdout.flush()
     # The parent ends this process. Leaving sooner would fail peers that are still finishing, and
     # TensorFlow's orderly shutdown takes seconds.
     while True:

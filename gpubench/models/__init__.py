@@ -26,4 +26,5 @@ def find(name: str) -> tuple[Family, int | None]:
         elif match := re.fullmatch(family.name[:-1] + r"([1-9]\d{0,3})", name):
             family.check_depth(int(match[1]))
             return family, int(match[1])
-    raise unknown_name("model", name, (family.name for family in families()))
+    examples = (family.name.replace("N", "50") for family in families())  # a depth that both ResNets have
+    raise unknown_name("model", name, examples)

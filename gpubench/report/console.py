@@ -1,10 +1,18 @@
 """The two consoles. Neither reads markup or emoji codes, so users' text stays text."""
 
+import os
 import re
 
 from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Unheeded(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody reads the progress any more, which is no reason to end a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def stdout() -> Console:
@@ -14,7 +22,7 @@ def stdout() -> Console:
 
 def stderr() -> Console:
     """For progress, warnings and errors."""
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+    return _Unheeded(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:

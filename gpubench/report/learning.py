@@ -78,7 +78,8 @@ def scope(result: Result, scores: Quality) -> str:
     """What a score covers, such as "500 of 10,000 test examples (partial)"."""
     labels = [label for label, holds in (("partial", is_partial(scores)), ("subset", result.data.subset)) if holds]
     total = f" of {scores.split_examples:,}" if is_partial(scores) else ""
-    return f"{scores.examples:,}{total} {scores.split} examples" + (f" ({', '.join(labels)})" if labels else "")
+    noun = "examples in the file" if scores.split == "file" else f"{scores.split} examples"
+    return f"{scores.examples:,}{total} {noun}" + (f" ({', '.join(labels)})" if labels else "")
 
 
 def mean_auc_detail(scores: Quality) -> str:

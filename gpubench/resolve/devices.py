@@ -69,11 +69,13 @@ def _share_of_host(gpus: list[Gpu], cluster: Cluster) -> list[Gpu]:
 
 
 def check_all_reduce(choice: str, devices: Devices) -> None:
-    if devices.replicas == 1 or choice in ("auto", "ring"):
+    if devices.replicas == 1 or choice == "auto":
         return
+    if choice == "ring" and devices.kind == "gpu" and devices.workers == 1:
+        raise UsageError("--all-reduce ring needs several workers: within one, TensorFlow would use NCCL all the same.")
     if choice == "nccl" and devices.kind == "cpu":
         raise UsageError("--all-reduce nccl needs GPUs. On the CPU use ring or one-device.")
-    if choice != "nccl" and devices.workers > 1:
+    if choice not in ("nccl", "ring") and devices.workers > 1:
         raise UsageError(f"--all-reduce {choice} works within one worker only. Use ring or nccl.")
     if choice == "hierarchical" and devices.replicas % 2:
         raise UsageError(

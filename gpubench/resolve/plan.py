@@ -65,7 +65,7 @@ def _is_hub_layout(weights: str) -> bool:
 
 def complete(mode: str, asked: Settings, typed: Settings, source: Result | None = None) -> Plan:
     """Fill in every rule's default and check the whole. `typed` is the part that came from flags."""
-    asked = _with_absolute_paths(asked)
+    asked = with_absolute_paths(asked)
     placement = place(asked)
     devices = placement.devices
     own_model = own.parse(asked["model"])
@@ -97,13 +97,14 @@ def complete(mode: str, asked: Settings, typed: Settings, source: Result | None 
     )
 
 
-def _with_absolute_paths(asked: Settings) -> Settings:
+def with_absolute_paths(asked: Settings) -> Settings:
     """So that a replay, a resume or an `eval` finds the same files from any directory."""
     paths: Settings = {name: asked[name] for name in ("data_dir", "benchmark_log_dir") if name in asked}
     if asked.get("weights", "none") not in ("none", "imagenet") and Path(asked["weights"]).expanduser().exists():
         paths["weights"] = asked["weights"]
     absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items()}
-    return {**asked, **absolute, "model": str(own.parse(asked["model"]) or asked["model"])}
+    model = own.parse(asked.get("model", ""))
+    return asked | absolute | ({"model": str(model)} if model else {})
 
 
 def _data_defaults(name: str) -> Settings:

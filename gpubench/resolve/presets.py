@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpubench import datasets, models
-from gpubench.config import SETTINGS, check_setting
+from gpubench.config import SETTINGS, RunConfig, check_setting
 from gpubench.errors import UsageError, unknown_name
 from gpubench.models import own
 from gpubench.result import RESULT_FILE
@@ -38,7 +38,12 @@ def checked(settings: Mapping[str, Any], where: str | None = None) -> Settings:
 
 
 def read_preset(path: Path) -> Settings:
-    settings = checked(read_toml(path), str(path))
+    table = read_toml(path)
+    if not table:
+        raise UsageError(f"{path} has no settings.")
+    if sections := [name for name, value in table.items() if isinstance(value, dict)]:
+        raise UsageError(f"{path}: a preset has no sections. Remove the line [{sections[0]}].")
+    settings = checked(table, str(path))
     if "config" in settings:
         raise UsageError(f"{path}: a preset cannot name another. It builds on its data set's and model's recipe.")
     return settings
@@ -94,6 +99,10 @@ def _lay(below: Settings, above: Settings) -> Settings:
     if "optimizer" in below and above.get("optimizer", below["optimizer"]) != below["optimizer"]:
         merged = {name: value for name, value in merged.items() if name not in ("lr", "base_lr_batch")}
         merged.update(_USUAL_RATES[above["optimizer"]])
+    if "base_lr" in above:  # it suits the batch that stands beside it, unless the layer says another
+        merged.pop("base_lr_batch", None)
+        batches = [layer.get(name) for layer in (above, merged) for name in ("global_batch_size", "batch_size")]
+        merged["base_lr_batch"] = next(filter(None, batches), RunConfig.batch_size)
     merged.update(above)
     if "lr_drops" in above and "epochs" in merged:
         merged.setdefault("lr_drops_of", merged["epochs"])

@@ -9,7 +9,7 @@ from gpubench import datasets
 from gpubench.config import SETTINGS, RunConfig, flag
 from gpubench.errors import UsageError
 from gpubench.resolve import presets
-from gpubench.resolve.plan import Plan, complete
+from gpubench.resolve.plan import Plan, complete, with_absolute_paths
 from gpubench.resolve.presets import Settings
 from gpubench.result import WEIGHTS_FILE, Result
 from gpubench.storage import folders
@@ -17,7 +17,6 @@ from gpubench.storage.results import find_run, load_results
 
 _MODEL = ("model", "resnet_version", "image_size", "normalize", "outputs", "precision", "fused", "tf32")
 _DATA = ("dataset", "data_dir", "split_scheme", "split_seed", "holdout", "label_base", "skip_damaged")
-_SCORING = ("split", "eval_examples")
 # These may differ between the attempts of one run, for none changes what is learned or how it is timed.
 _FREE_ON_RESUME = (
     "data_dir", "cache_dir", "runs_dir", "gpus", "gpu_ids", "timeout", "hang_timeout", "peer_timeout",
@@ -42,8 +41,12 @@ def trained_run(reference: str | None, flags: Settings) -> Result:
         run = find_run(reference, runs_dir)
     if run.mode != "train":
         raise UsageError(f"Run {run.id} has no trained weights: its mode is {run.mode}.")
+    if run.error and (not run.steps or run.error.kind == "non-finite-loss"):
+        raise UsageError(f"Run {run.id} has no trained weights, as it failed: {run.error.message}")
     if run.status != "ok":
-        raise UsageError(f"Run {run.id} is {run.status}. Finish it with `gpubench train --resume {run.run_dir}`.")
+        raise UsageError(
+            f"Run {run.id} has not finished ({run.status}). Go on with `gpubench train --resume {run.run_dir}`."
+        )
     if not (Path(run.run_dir) / WEIGHTS_FILE).is_file():
         raise UsageError(f"Run {run.id} has no {WEIGHTS_FILE} in {run.run_dir}. Was it pruned?")
     return run
@@ -59,7 +62,7 @@ def resolve_eval(reference: str | None, flags: Mapping[str, Any]) -> Plan:
     run = trained_run(reference, typed)
     asked = _stored(run, _MODEL)
     if typed.get("dataset", run.data.name) == run.data.name:
-        asked |= _stored(run, _DATA + _SCORING)
+        asked |= _stored(run, (*_DATA, "split"))
         asked |= {name: run.requested[name] for name in ("pipeline",) if name in run.requested}
     if folders.data_dir():
         asked.pop("data_dir", None)
@@ -80,7 +83,7 @@ def _check_same_model(plan: Plan, run: Result) -> None:
 
 def resolve_resume(reference: str, flags: Mapping[str, Any]) -> Plan:
     """The run's settings exactly as they were resolved then."""
-    typed = presets.checked(flags)
+    typed = with_absolute_paths(presets.checked(flags))
     run = find_run(reference, folders.runs_dir(typed.get("runs_dir")))
     if run.mode != "train":
         raise UsageError(f"Only a train run can be resumed, and {run.id} is a {run.mode} run.")

@@ -58,4 +58,10 @@ def defaults(devices: Devices, step: str, asked: dict[str, Any]) -> dict[str, An
 def unflagged(devices: Devices, step: str, asked: dict[str, Any]) -> dict[str, Any]:
     """The choices that have no flag. The single-threaded executor would ignore --inter-op-threads."""
     plain = asked.get("inter_op_threads", 1) != 1 or asked.get("eager")
-    return {"step_kind": step, "executor": Rules.executor if plain else RULES[devices.kind, step].executor}
+    # Left to itself, TensorFlow takes NCCL within a host but a slow gRPC ring across hosts.
+    all_reduce = asked.get("all_reduce", "auto").replace("auto", "nccl" if devices.kind == "gpu" else "ring")
+    return {
+        "step_kind": step,
+        "all_reduce": all_reduce if devices.replicas > 1 else None,
+        "executor": Rules.executor if plain else RULES[devices.kind, step].executor,
+    }

@@ -1,6 +1,5 @@
-"""Jobs that leave no result behind: diagnose, export and doctor's probe."""
+"""Jobs that leave no result behind: the way to run one, export, and doctor's probe."""
 
-import dataclasses
 import shutil
 import sys
 import tempfile
@@ -9,28 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
-
-from gpubench.analysis.bottleneck import Measurements
 from gpubench.conditions import Gpu
 from gpubench.config import RunConfig
 from gpubench.errors import RunError, UsageError, exit_code_of
-from gpubench.hardware.machine import usable_cores
+from gpubench.hardware.sampler import Sampler
 from gpubench.protocol import AnyEvent, Job, Measured, Phase
 from gpubench.resolve import Plan
 from gpubench.result import WEIGHTS_FILE, Devices
-from gpubench.runs.locks import hold_devices
-from gpubench.runs.prepare import open_data, prepare, task_of
+from gpubench.runs.prepare import task_of
 from gpubench.runs.signals import catching
 from gpubench.runs.supervise import Ending, OnEvent, supervise
 from gpubench.storage.atomic import make_folder, write_error
-from gpubench.storage.progress import Progress
 
 _PROBE_SECONDS = 600.0  # a card that is newer than the wheel compiles its kernels first
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     """A folder for the worker's log, which stays if an error points to it."""
     folder = Path(tempfile.mkdtemp(prefix="gpubench-"))
     keep = False
@@ -44,7 +38,7 @@ def _scratch() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _attempt(job: Job, on_event: OnEvent) -> tuple[dict[str, Any], Ending]:
+def _attempt(job: Job, on_event: OnEvent, sampler: Sampler | None = None) -> tuple[dict[str, Any], Ending]:
     values: dict[str, Any] = {}
 
     def hear(event: AnyEvent) -> None:
@@ -52,50 +46,18 @@ def _attempt(job: Job, on_event: OnEvent) -> tuple[dict[str, Any], Ending]:
         on_event(event)
 
     with catching() as caught:
-        ending = supervise(job, caught, hear)
+        ending = supervise(job, caught, hear, sampler=sampler)
     if caught.received:
         sys.exit(128 + caught.received)
     return values, ending
 
 
-def _carry_out(job: Job, on_event: OnEvent) -> dict[str, Any]:
-    values, ending = _attempt(job, on_event)
+def carry_out(job: Job, on_event: OnEvent, sampler: Sampler | None = None) -> dict[str, Any]:
+    values, ending = _attempt(job, on_event, sampler)
     if failure := ending.failure:
         error = UsageError if exit_code_of(failure.kind) == UsageError.exit_code else RunError
         raise error(failure.message, kind=failure.kind)
     return values
-
-
-def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> Measurements:
-    """For `diagnose`."""
-    if plan.device_error:
-        raise plan.device_error
-    if plan.placement.cluster:
-        raise UsageError(f"diagnose measures one host, but {plan.placement.cluster.source} describes a cluster.")
-    devices, config = plan.devices, plan.config
-    with _scratch() as folder:
-        job = structs.replace(prepare(plan, open_data(config, progress), folder, progress), kind="diagnose")
-        with hold_devices(devices.uuids, timeout=config.lock_timeout, on_wait=lambda text: progress(text, 0, None, "")):
-            values = _carry_out(job, on_event)
-            values["ceiling_flops_per_second"] = ceiling(plan, on_event)
-    return Measurements(
-        global_batch=config.global_batch_size,
-        replicas=devices.replicas,
-        device_kind=devices.kind,
-        shared_cpu=devices.kind == "cpu" and devices.replicas > 1,
-        cores=usable_cores(),
-        config=dataclasses.asdict(job.config),
-        **values,
-    )
-
-
-def ceiling(plan: Plan, on_event: OnEvent) -> float:
-    """FLOP/s of one device. In a worker of its own, as the run's rules may hold it to a single thread."""
-    devices = structs.replace(plan.devices, uuids=plan.devices.uuids[:1], replicas=1, workers=1)
-    config = RunConfig(precision=plan.config.precision, tf32=plan.config.tf32, onednn=devices.kind == "cpu")
-    with _scratch() as folder:
-        job = Job(kind="ceiling", config=config, devices=devices, run_dir=str(folder))
-        return float(_carry_out(job, on_event)["flops_per_second"])
 
 
 def export(plan: Plan, target: Path, on_event: OnEvent) -> None:
@@ -105,7 +67,7 @@ def export(plan: Plan, target: Path, on_event: OnEvent) -> None:
         raise UsageError(f"{target} exists and is not an empty folder. Choose another, or delete it.")
     try:
         with (
-            _scratch() as folder,
+            scratch_folder() as folder,
             tempfile.TemporaryDirectory(prefix=".", dir=make_folder(target.parent)) as beside,
         ):
             job = Job(
@@ -117,7 +79,7 @@ def export(plan: Plan, target: Path, on_event: OnEvent) -> None:
                 weights_file=str(Path(plan.source.run_dir) / WEIGHTS_FILE),
                 export_dir=str(Path(beside) / "model"),
             )
-            _carry_out(job, on_event)
+            carry_out(job, on_event)
             (Path(beside) / "model").replace(target)
     except OSError as error:
         raise write_error(target, error) from error
@@ -127,14 +89,13 @@ def probe(gpus: Sequence[Gpu]) -> dict[str, Any]:
     """For `doctor`: what a worker makes of these GPUs. Its death is a finding, not an error."""
     devices = Devices(kind="gpu" if gpus else "cpu", name="", uuids=[gpu.uuid for gpu in gpus])
     phases = ["start"]
-    with _scratch() as folder:
+    with scratch_folder() as folder:
         config = RunConfig(hang_timeout=_PROBE_SECONDS, peer_timeout=60.0)
         job = Job(
             kind="probe",
             config=config,
             devices=devices,
             run_dir=str(folder),
-            task=Task(classes=0, channels=0),
         )
         values, ending = _attempt(job, lambda event: phases.append(event.name) if isinstance(event, Phase) else None)
     error = ending.failure and ending.failure.message.partition(" See ")[0]

@@ -12,6 +12,7 @@ from gpubench.protocol import Job, Length, Task
 from gpubench.resolve import Plan
 from gpubench.resolve.plan import NO_DATASET, no_timed_steps, profile_steps
 from gpubench.result import WEIGHTS_FILE
+from gpubench.storage.arrays import load_arrays
 from gpubench.storage.checkpoints import checkpoint_files
 from gpubench.storage.progress import Progress
 
@@ -60,6 +61,12 @@ def prepare(plan: Plan, dataset: Dataset | None, run_dir: Path, progress: Progre
     if config.mode != "eval":
         length = _length(config, dataset)
         config = dataclasses.replace(config, warmup_steps=_warmup_steps(plan, length))
+        if (
+            (traced := length.profile_steps)
+            and traced[0] <= config.warmup_steps
+            and traced[1] >= (length.last_step or MOST_STEPS)
+        ):
+            raise UsageError(f"--profile {config.profile} leaves no step to time. Profile fewer, or run longer.")
     return Job(
         kind="eval" if config.mode == "eval" else "train",
         config=config,
@@ -153,7 +160,8 @@ def _weights_file(plan: Plan, run_dir: Path, progress: Progress) -> str | None:
     config = plan.config
     if config.mode == "eval":
         assert plan.source is not None
-        return str(Path(plan.source.run_dir) / WEIGHTS_FILE)
+        load_arrays(file := Path(plan.source.run_dir) / WEIGHTS_FILE)  # damage is refused before TensorFlow loads
+        return str(file)
     if config.weights == "none" or (plan.resume and checkpoint_files(run_dir)):
         return None
     from gpubench.models.pretrained import locate_weights  # brings in the downloader

@@ -25,6 +25,7 @@ _DECODER = msgspec.json.Decoder(AnyEvent)
 def environment(job: Job, uuids: Sequence[str], cluster: Cluster | None) -> dict[str, str]:
     env = worker_environment(os.environ, uuids)
     env |= {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": str(int(job.config.onednn))}
+    env["PYTHONUNBUFFERED"] = "1"  # a worker is killed when it is done, so nothing may wait in a buffer
     env["PYTHONUTF8"] = "1"  # cron has no locale, and a layer table is not ASCII
     dropped = {"TF_CONFIG", "TF_USE_LEGACY_KERAS"}
     if cluster:  # gRPC would send its peers' traffic to a web proxy

@@ -1,6 +1,5 @@
 """Build a run's result from its plan and its worker's events."""
 
-import dataclasses
 import time
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from msgspec import structs
 
 from gpubench.analysis.throughput import add_block, drift_notice, short_run_notice, throughput
 from gpubench.conditions import Machine
-from gpubench.config import RunConfig
+from gpubench.config import RunConfig, used_settings
 from gpubench.data import Dataset
 from gpubench.models import own
 from gpubench.protocol import AnyEvent, Finished, Job, Ready, Record, Recorded, Scored, Stepped, Warned
@@ -25,14 +24,11 @@ _PASSING = ("short-run", "rate-drift", "at-chance", "skipped-steps")
 
 def workload(plan: Plan, config: RunConfig, fingerprint: str | None) -> dict[str, Any]:
     """What makes two runs the same experiment. A list, so that a new flag restarts nobody's history."""
-    trained = plan.source.config if plan.source else dataclasses.asdict(config)
     held = "global_batch_size" in plan.requested
     return {
         "mode": config.mode,
         "model": plan.model_identity,
-        "resnet_version": trained["resnet_version"]
-        if "resnet" in config.model and not own.parse(config.model)
-        else None,
+        "resnet_version": config.resnet_version if "resnet" in config.model and not own.parse(config.model) else None,
         "dataset": config.dataset,
         "fingerprint": fingerprint,
         "image_size": config.image_size or None,
@@ -58,7 +54,7 @@ def first_result(plan: Plan, group: str, cell: dict[str, Any] | None, machine: M
         mode=config.mode,  # type: ignore[arg-type]
         status="running",
         warnings=plan.placement.notices,
-        config=dataclasses.asdict(config),
+        config=used_settings(config),
         requested=plan.requested,
         workload=workload(plan, config, None),
         cell=cell,
@@ -112,7 +108,7 @@ class Recorder:
 
     def prepared(self, plan: Plan, job: Job) -> None:
         fingerprint = self.result.data.fingerprint
-        self.update(config=dataclasses.asdict(job.config), workload=workload(plan, job.config, fingerprint))
+        self.update(config=used_settings(job.config), workload=workload(plan, job.config, fingerprint))
         if job.kind == "train" and job.config.warmup_steps == 0:
             self.warn(Notice("no-warmup", "With no warm-up, the first step's one-off costs are on the clock."))
 
@@ -189,7 +185,7 @@ def _with_record(result: Result, record: Record) -> Result:
     rate = throughput(record.blocks)
     times = Times(
         startup_seconds=result.time.startup_seconds,
-        warmup_seconds=record.warmup_seconds or None,
+        warmup_seconds=record.compile_seconds + record.warmup_seconds or None,
         train_seconds=rate.seconds if rate else None,
         eval_seconds=record.eval_seconds or None,
         checkpoint_seconds=record.checkpoint_seconds or None,

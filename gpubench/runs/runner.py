@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from gpubench.analysis.quality import chance_notice
-from gpubench.errors import DataError, DeviceError, GpubenchError, UsageError
+from gpubench.errors import DataError, DeviceError, GpubenchError, RunError, UsageError
 from gpubench.hardware.machine import describe, scrub
 from gpubench.hardware.sampler import Sampler
 from gpubench.protocol import AnyEvent, Job, Phase
@@ -23,7 +23,7 @@ from gpubench.runs.locks import hold_devices
 from gpubench.runs.peers import Peers
 from gpubench.runs.prepare import open_data, prepare
 from gpubench.runs.recorder import Recorder, first_result
-from gpubench.runs.signals import Caught, catching
+from gpubench.runs.signals import Caught, catching, within
 from gpubench.runs.supervise import Ending, OnEvent, supervise
 from gpubench.storage.atomic import make_folder
 from gpubench.storage.progress import Progress, silent
@@ -73,6 +73,7 @@ class _Run:
     progress: Progress
     peers: Peers | None = None
     saved_at: float = 0.0
+    checkpoint_seconds: float = 0.0
 
     def carry_out(self) -> Result:
         if not self.plan.resume:
@@ -80,7 +81,14 @@ class _Run:
         job = None
         try:
             with self.caught.abruptly():
-                job = self._get_ready()
+                limit = self.plan.config.timeout
+                late = RunError(
+                    f"The run passed its --timeout of {limit or 0:g} s while preparing its data.", kind="timeout"
+                )
+                with within(limit, late):
+                    ready = self._get_ready()
+                self._take_devices()
+                job = self._meet(ready)
             ending = self._work(job)
         except GpubenchError as error:
             if self.plan.resume and job is None:
@@ -88,6 +96,9 @@ class _Run:
             ending = Ending(Failure(error.kind, str(error)))
         except KeyboardInterrupt:
             ending = Ending(interrupted=True)
+        except Exception as error:  # a fault of ours must not leave a run that says it is running
+            self._save("failed", Failure("internal", scrub(f"{type(error).__name__}: {error}")))
+            raise
         failure = ending.failure and Failure(ending.failure.kind, scrub(self._advised(ending.failure)))
         if self.peers:
             stopped = Failure("interrupted", "It was stopped by a signal.") if ending.abrupt else None
@@ -121,8 +132,7 @@ class _Run:
             recorder.warn(*lineage.check_scoring(plan.source, dataset, config.split))
         elif dataset and is_chief(plan) and (job.weights_file or config.weights == "none"):
             recorder.warn(*lineage.note_training(job))
-        self._take_devices()
-        return self._meet(job)
+        return job
 
     def _take_devices(self) -> None:
         cluster, asked = self.plan.placement.cluster, time.monotonic()
@@ -150,7 +160,10 @@ class _Run:
     def _hear(self, event: AnyEvent) -> None:
         self.recorder.hear(event)
         self.on_event(event)
-        if time.monotonic() - self.saved_at > _SAVE_SECONDS:
+        # Also after a checkpoint, so that a killed attempt's record reaches as far as the next one starts.
+        saved = self.recorder.record.checkpoint_seconds if self.recorder.record else 0.0
+        if time.monotonic() - self.saved_at > _SAVE_SECONDS or saved != self.checkpoint_seconds:
+            self.checkpoint_seconds = saved
             with suppress(GpubenchError):  # if the disk stays full, the last save reports it
                 self._save()
 
@@ -186,9 +199,9 @@ class _Run:
             smaller = f"--batch-size {config.batch_size // 2}" if config.batch_size > 1 else "a smaller model or image"
             return f"{failure.message} The batch was {config.batch_size:,} per replica; try {smaller}."
         if failure.kind == DeviceError.kind and self.plan.gpus:
-            from gpubench.hardware.findings import explain_unusable
+            from gpubench.hardware.findings import explain_failure
 
-            return f"{failure.message} {explain_unusable(self.plan.placement.inventory, os.environ, None)}"
+            return f"{failure.message} {explain_failure(failure.message, self.plan.placement.inventory, os.environ)}"
         if config.mode == "train" and failure.kind in ("timeout", "disk-full") and self.recorder.record:
             return f"{failure.message} Go on with `gpubench train --resume {result.run_dir}`."
         return failure.message

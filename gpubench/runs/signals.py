@@ -1,10 +1,13 @@
 """Turn SIGINT, SIGTERM and SIGHUP into a request that a run can answer at a good moment."""
 
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+_ECHO_SECONDS = 0.3  # `timeout` signals the command and then its whole group, which is one request
 
 
 @dataclass
@@ -12,6 +15,7 @@ class Caught:
     received: int | None = None  # the first signal's number
     count: int = 0
     abrupt: bool = False
+    _first_at: float = 0.0
 
     @contextmanager
     def abruptly(self) -> Iterator[None]:
@@ -25,7 +29,10 @@ class Caught:
             self.abrupt = False
 
     def _note(self, number: int, frame: Any) -> None:
-        self.received, self.count = self.received or number, self.count + 1
+        if self.received is None:
+            self.received, self.count, self._first_at = number, 1, time.monotonic()
+        elif time.monotonic() - self._first_at > _ECHO_SECONDS:
+            self.count += 1
         if self.abrupt:
             raise KeyboardInterrupt
 
@@ -50,3 +57,19 @@ def catching() -> Iterator[Caught]:
         _active.clear()
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def within(seconds: float | None, error: Exception) -> Iterator[None]:
+    """Raise `error` in the block if it lasts longer than `seconds`."""
+
+    def expire(number: int, frame: Any) -> None:
+        raise error
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds or 0, 1e8))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -10,7 +10,7 @@ from msgspec import structs
 from gpubench.config import RunConfig
 from gpubench.core.channel import Channel, Interrupted
 from gpubench.core.loop import Loop
-from gpubench.errors import RunError
+from gpubench.errors import RunError, UsageError
 from gpubench.protocol import Length, Record
 from gpubench.result import Validation
 
@@ -78,7 +78,8 @@ def test_pauses_and_warm_up_never_reach_the_rate(timed, warmup, every, checkpoin
     assert (record.blocks[0].first_step, timed_steps(record)) == (warmup, timed)
     assert sum(block.examples for block in record.blocks) / seconds(record) == pytest.approx(5000)
     assert [cycle.step for cycle in record.validation] == list(range(every, last + 1, every))
-    assert record.warmup_seconds == pytest.approx(100 + 0.01 * warmup)
+    assert record.compile_seconds == pytest.approx(100 + 0.01 * min(warmup, 1))
+    assert record.warmup_seconds == pytest.approx(0.01 * max(warmup - 1, 0))
     assert record.eval_seconds == pytest.approx(7 * len(record.validation))
     assert record.checkpoint_seconds == pytest.approx(3 * len(work.saved))
 
@@ -116,6 +117,11 @@ def test_a_run_with_no_timed_step_is_an_error():
         run(Work(buffered_steps=3), Length(last_step=12))
 
 
+def test_a_stream_that_could_never_be_timed_is_refused_at_once():
+    with pytest.raises(UsageError, match="--eval-every"):
+        run(Work(buffered_steps=6), Length(validate_every_steps=4), seconds=1.0)
+
+
 def test_profiled_steps_stay_out_of_the_rate():
     work = Work()
     record = run(work, Length(last_step=100, profile_steps=(30, 45)))
@@ -136,6 +142,7 @@ def test_a_signal_ends_the_run_after_its_block_and_the_second_warm_up_is_untimed
     record = run(second, Length(last_step=200, validate_every_steps=60), first.saved[-1])
     assert first.steps + second.steps == list(range(200))
     assert timed_steps(record) == 180
+    assert record.warmup_seconds + seconds(record) == pytest.approx(1.98)  # time to quality: no compiling in it
     assert [cycle.step for cycle in record.validation] == [60, 120, 180]
 
 

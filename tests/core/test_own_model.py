@@ -37,6 +37,10 @@ def test_a_flat_input_fits_and_scaling_twice_is_noticed(own):
     assert trained(model=own("flat"), steps=2, no_eval=True, normalize="none").warnings == []
 
 
+def test_a_default_of_the_users_is_not_overwritten(own):
+    assert network_for(model=own("optional"), dataset="digits")[0].info().parameters == 65 * 3 + 4 * 10
+
+
 def test_a_synthetic_run_takes_its_shapes_from_the_model(own):
     run = trained("synthetic", model=own("large"), steps=3)
     assert run.record.steps == 3
@@ -49,6 +53,7 @@ def test_a_synthetic_run_takes_its_shapes_from_the_model(own):
         ("large", {}, r"\(20, 20, 3\).*\(8, 8, 1\)"),
         ("seven", {}, r"\(7,\).*\(10,\)"),
         ("softmax", {}, "--outputs probabilities"),
+        ("sigmoid", {}, "--outputs probabilities"),
         ("plain", {"outputs": "probabilities"}, "sum to 1"),
         ("broken", {}, "KeyError.*no such thing"),
         ("absent", {}, "no function absent"),

@@ -123,6 +123,7 @@ def test_a_failed_allocation_is_called_out_of_memory():
         tf.ones([2**23, 2**23])
     assert failure_of(caught.value).kind == "out-of-memory"
     assert failure_of(tf.errors.InternalError(None, None, "CUBLAS_STATUS_ALLOC_FAILED")).kind == "out-of-memory"
+    assert failure_of(tf.errors.ResourceExhaustedError(None, None, "x; No space left on device")).kind == "disk-full"
     assert failure_of(ValueError("bad shape")).kind == "worker-error"
 
 

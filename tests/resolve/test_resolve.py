@@ -77,6 +77,26 @@ def test_a_users_file_builds_on_its_recipe_and_yields_to_flags(tmp_path):
         config(config=str(tmp_path / "mine.toml"))
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no settings"),
+        ("[train]\nlr = 1", "no sections"),
+        ("learning_rate = 1", "lr"),
+        ("lr_drops = [-1]", "positive"),
+    ],
+)
+def test_a_preset_that_cannot_be_meant_is_refused(text, message, tmp_path):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        config(config=str(tmp_path / "mine.toml"))
+
+
+def test_a_users_base_rate_suits_the_batch_beside_it(tmp_path):
+    (tmp_path / "mine.toml").write_text('dataset = "mnist"\noptimizer = "momentum"\nbase_lr = 0.05\nbatch_size = 32')
+    assert [config(config=str(tmp_path / "mine.toml"), cpu_replicas=count).lr for count in (1, 2)] == [0.05, 0.1]
+
+
 def test_tuning_rules_are_fixed_and_flags_override_them():
     assert (config().onednn, config(onednn=False).onednn, config(model="dnn").onednn) == (True, False, False)
     assert config(model="mlp").intra_op_threads == 1
@@ -101,6 +121,9 @@ def test_gpus_get_xla_at_every_count_and_no_cpu_finding(four_gpus):
         assert (plan.devices.replicas, plan.config.xla, plan.config.intra_op_threads) == (count, True, 0)
         assert plan.rules["executor"] == "DEFAULT"
     assert resolve("synthetic", {"xla": False}).config.data_format == "channels_first"
+    assert resolve("synthetic", {"local_workers": 2}).rules["all_reduce"] == "nccl"
+    with pytest.raises(UsageError, match="would use NCCL"):
+        resolve("synthetic", {"all_reduce": "ring"})
     assert resolve("synthetic", {"gpus": 5}).device_error
 
 

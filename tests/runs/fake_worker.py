@@ -24,11 +24,13 @@ if job.kind == "train":
     channel.send(protocol.Stepped(block=block, timed=True, ended_at=time.time()))
 if fate.startswith("signal"):
     os.kill(os.getppid(), signal.SIGINT)
+    os.kill(os.getppid(), signal.SIGINT)  # an echo, as `timeout` sends
     channel.stop.wait(20)
+    time.sleep(0.5)
     if fate == "signal-twice":
         os.kill(os.getppid(), signal.SIGINT)
     else:
-        channel.send(protocol.Finished(interrupted=True))
+        channel.send(protocol.Finished(interrupted=True, skipped_steps=0))
 elif fate == "die" and job.worker_index == job.devices.workers - 1:
     os.kill(os.getpid(), signal.SIGKILL)
 elif fate == "abort":

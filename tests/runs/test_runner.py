@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from gpubench.cli.main import main
 from gpubench.runs import process, runner
 from gpubench.runs.folders import owning
 from gpubench.storage.atomic import write_error
+from tests.datasets.made_up_images import write_classes
 from tests.planted import write_planted_xrays
 
 
@@ -93,6 +95,7 @@ def test_a_signal_leaves_an_interrupted_result_with_what_was_measured(fate):
     outcome = gpubench("train", "--json", "--repeats", 3, fate=fate)
     (result,) = outcome.results
     assert (outcome.exit_code, result["status"], result["throughput"]["examples"]) == (130, "interrupted", 3000)
+    assert result["skipped_steps"] == (0 if fate == "signal" else None)  # only one signal lets the worker finish
 
 
 def test_a_resumed_run_keeps_its_identity_and_refuses_contradictions():
@@ -125,6 +128,8 @@ def test_a_run_can_be_replayed():
         (["train", "--epochs", 1, "--warmup-steps", 9], "No step would be timed"),
         (["train", "--weights", "absent.h5"], "no such file"),
         (["train", "--runs-dir", Path(__file__) / "runs"], "Cannot write"),
+        (["train", "--steps", 20, "--profile", "5:30"], "leaves no step"),
+        (["train", "--resume", ""], "No run"),
         (["eval"], "No trained run"),
         (["export", "absent", "folder"], "No run 'absent'"),
     ],
@@ -168,6 +173,31 @@ def test_eval_checks_the_data_against_the_run(tmp_path):
     file = Path(run["run_dir"], "predictions.csv")
     scored = gpubench("eval", "--json", "--predictions", file, "--data-dir", tmp_path / "own").result
     assert (scored["mode"], scored["quality"]["classes"]) == ("score", run["quality"]["classes"])
+
+
+def test_eval_scores_every_example_and_states_no_training_settings():
+    gpubench("train", "--eval-examples", 50)
+    config = gpubench("eval", "--json").result["config"]
+    assert (config["eval_examples"], config["optimizer"], config["lr"], config["image_size"]) == (None, None, None, 8)
+
+
+def test_eval_refuses_a_new_split_that_holds_training_images(tmp_path):
+    write_classes(tmp_path / "pets", count=20)
+    gpubench("train", "--dataset", "folder", "--data-dir", tmp_path / "pets", "--batch-size", 2)
+    assert gpubench("eval").exit_code == 0
+    reshuffled = gpubench("eval", "--split-seed", 1)
+    assert (reshuffled.exit_code, "images in this test split" in reshuffled.stderr) == (2, True)
+
+
+def test_a_url_in_a_setting_is_neither_echoed_nor_stored():
+    outcome = gpubench("train", "--weights", "https://bob:hunter2@127.0.0.1/w.h5")
+    assert (outcome.exit_code, "hunter2" in outcome.output) == (2, False)
+    assert not Path(os.environ["GPUBENCH_RUNS_DIR"]).exists()
+
+
+def test_the_time_limit_covers_preparing_the_data(monkeypatch):
+    monkeypatch.setattr(runner, "open_data", lambda *_: time.sleep(20))
+    assert gpubench("train", "--json", "--timeout", 0.1).result["error"]["kind"] == "timeout"
 
 
 def test_list_names_every_kind_of_thing():

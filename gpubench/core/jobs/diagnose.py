@@ -46,15 +46,17 @@ def run(job: Job, channel: Channel) -> Finished:
 def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     assert job.config.seconds is not None
     network = checked_network(job, replicas, channel)
-    real = Trainer(network, replicas, training_feed(job, network, replicas, channel), [], job.rules["executor"])
-    variants = {
-        "input_alone": _Variant(real.feed, _reader(real.feed, network, replicas)),
-        "compute_alone": _synthetic(job, network, replicas),
-        "together": _Variant(real.feed, real.run_block),
-    }
+    synthetic = _trainer(job, network, replicas, SyntheticFeed(network, replicas))
+    variants = {"compute_alone": _Variant(synthetic.feed, synthetic.run_block)}
+    if job.dataset:  # without, this is the lone replica that a cluster is compared with
+        real = _trainer(job, network, replicas, training_feed(job, network, replicas, channel))
+        variants["input_alone"] = _Variant(real.feed, _reader(real.feed, network, replicas))
+        variants["together"] = _Variant(real.feed, real.run_block)
     if replicas.count > 1 and replicas.workers == 1:
         alone = strategy.mirrored(job.devices.kind, 1)
-        variants["one_replica"] = _synthetic(job, build_network(job.config, job.task, alone, channel), alone)
+        copy = build_network(job.config, job.task, alone, channel)
+        lone = _trainer(job, copy, alone, SyntheticFeed(copy, alone))
+        variants["one_replica"] = _Variant(lone.feed, lone.run_block)
     channel.send(Phase(name="Compiling and warming up"))
     sizes = {name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()}
     values: dict[str, Any] = {name: [] for name in variants}
@@ -63,15 +65,14 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
         for name, variant in variants.items():
             values[name].append(variant.seconds_per_step(sizes[name]))
     channel.send(Phase(name="Counting FLOPs"))
-    values |= operation_counts(real)
-    values["input_cpu_seconds"] = variants["input_alone"].cpu_seconds
+    if job.dataset:
+        values |= operation_counts(synthetic) | {"input_cpu_seconds": variants["input_alone"].cpu_seconds}
     channel.send(Measured(values=values))
     return Finished()
 
 
-def _synthetic(job: Job, network: Network, replicas: Replicas) -> _Variant:
-    feed = SyntheticFeed(network, replicas)
-    return _Variant(feed, Trainer(network, replicas, feed, [], job.rules["executor"]).run_block)
+def _trainer(job: Job, network: Network, replicas: Replicas, feed: Feed) -> Trainer:
+    return Trainer(network, replicas, feed, [], job.rules["executor"])
 
 
 def _reader(feed: Feed, network: Network, replicas: Replicas) -> Callable[[int, int], None]:

@@ -12,7 +12,6 @@ from gpubench.core.network import Network, build_network
 from gpubench.core.pipelines import decoding
 from gpubench.core.pipelines.framing import Framing, resized
 from gpubench.core.strategy import Replicas
-from gpubench.errors import RunError
 from gpubench.protocol import Finished, Job, Phase
 from gpubench.storage.arrays import load_arrays
 
@@ -23,11 +22,7 @@ def run(job: Job, channel: Channel) -> Finished:
     network = build_network(job.config, job.task, Replicas(tf.distribute.get_strategy()), channel)
     weights.write(weights.named(network.model.weights), load_arrays(Path(job.weights_file)), job.weights_file)
     module = _Served(network)
-    try:
-        signatures = {"serving_default": module.__call__, "from_files": module.from_files}
-        tf.saved_model.save(module, job.export_dir, signatures)
-    except tf.errors.ResourceExhaustedError as error:
-        raise RunError(f"No room to write the model: {error.message}", kind="disk-full") from error
+    tf.saved_model.save(module, job.export_dir, {"serving_default": module.__call__, "from_files": module.from_files})
     return Finished()
 
 

@@ -14,7 +14,7 @@ from gpubench.core.strategy import Replicas
 from gpubench.core.trainer import Trainer
 from gpubench.core.training import Training
 from gpubench.core.warm_start import warm_start
-from gpubench.protocol import Finished, Job, Record
+from gpubench.protocol import Finished, Job, Record, Recorded
 from gpubench.result import WEIGHTS_FILE
 from gpubench.storage.arrays import save_arrays
 
@@ -55,6 +55,7 @@ def _finish(job: Job, loop: Loop, training: Training, predictor: Predictor, chan
     """The checkpoint comes first: scoring can take minutes, and a kill then should lose nothing."""
     assert job.dataset is not None
     loop.checkpoint()
+    channel.send(Recorded(record=loop.record))
     model, replicas = predictor.network.model, predictor.replicas
     variables = weights.named(model.weights)
     with weights.averaged_statistics(model, replicas):

@@ -56,6 +56,16 @@ def _pause(seconds: float) -> Any:
     return tf.reshape(tf.numpy_function(lambda: not time.sleep(seconds), [], tf.bool), [])  # type: ignore[func-returns-value]
 
 
+def prefetched_to_devices(dataset: Any, replicas: Replicas) -> Any:
+    """An element holds a batch for each local replica. The caller must stop before a finite one ends."""
+    if replicas.count == 1 and not replicas.on_gpu:
+        return dataset
+    options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=DEVICE_BUFFER)
+    # Declared endless, so that TensorFlow adds no end-of-data exchange between workers to each step.
+    endless = dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return replicas.strategy.distribute_datasets_from_function(lambda _: endless, options)
+
+
 class DataFeed:
     """An indexed source starts afresh after a pause, with empty buffers. A stream cannot: it drains them."""
 
@@ -66,12 +76,8 @@ class DataFeed:
         )
         with tf.device("CPU:0"):
             self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
-            self._dataset = self.batches = batches(source, selection, self._first_step, local, channel)
-        if replicas.on_gpu or replicas.count > 1:
-            options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=DEVICE_BUFFER)
-            # Known to be endless, so TensorFlow adds no end-of-data exchange to each step.
-            endless = self.batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-            self._dataset = replicas.strategy.distribute_datasets_from_function(lambda _: endless, options)
+            self.batches = batches(source, selection, self._first_step, local, channel)
+        self._dataset = prefetched_to_devices(self.batches, replicas)
         self._streams = config.pipeline == "tfrecord"
         in_flight = -(-config.parallel_calls // (config.batch_size * local))
         on_devices = 0 if self._dataset is self.batches else 2 * DEVICE_BUFFER + 1
@@ -97,15 +103,21 @@ class SyntheticFeed:
     def __init__(self, network: Network, replicas: Replicas) -> None:
         config, task = network.config, network.task
         size, classes = config.batch_size, network.classes
-        with replicas.strategy.scope():
-            images = tf.Variable(tf.zeros([size, *network.input_shape], tf.uint8), trainable=False)
-            blank = tf.zeros([size, classes], tf.uint8) if task.multi_label else tf.zeros([size], tf.int64)
-            self._batch = images, tf.Variable(blank, trainable=False)
-        copies = zip(*map(replicas.local, self._batch), strict=True)
-        for replica, (pixels, labels) in enumerate(copies, start=replicas.first):
-            random = np.random.default_rng([config.seed, replica])
-            pixels.assign(random.integers(0, task.pixel_max, pixels.shape, np.uint8, endpoint=True))
-            labels.assign(random.integers(0, 2 if task.multi_label else classes, labels.shape, labels.numpy().dtype))
+
+        def make(context: Any) -> tuple[Any, Any]:
+            local = context.replica_id_in_sync_group % len(replicas.devices)
+            random = np.random.default_rng([config.seed, replicas.first + local])
+            pixels = random.integers(0, task.pixel_max, (size, *network.input_shape), np.uint8, endpoint=True)
+            labels: np.ndarray
+            if task.multi_label:
+                labels = random.integers(0, 2, (size, classes), np.uint8)
+            else:
+                labels = random.integers(0, classes, size)
+            # Plain variables: a mirrored one is broadcast, which a cluster cannot do with bytes.
+            with tf.device(replicas.devices[local]):
+                return tf.Variable(pixels, trainable=False), tf.Variable(labels, trainable=False)
+
+        self._batch = replicas.strategy.experimental_distribute_values_from_function(make)
 
     def start_at(self, step: int) -> None:
         """There is no position to keep."""

@@ -12,7 +12,7 @@ from gpubench.core.channel import Channel
 from gpubench.core.pipelines.source import Source
 from gpubench.data import Shard
 from gpubench.protocol import Phase
-from gpubench.storage.atomic import replacing
+from gpubench.storage.atomic import replacing, write_bytes
 from gpubench.storage.guards import sole_writer
 
 FORMAT = 1
@@ -68,19 +68,14 @@ def _is_whole(path: Path) -> bool:
 
 
 def _write(source: Source, positions: np.ndarray, path: Path) -> None:
-    with replacing(path) as scratch:
-        try:
-            with tf.io.TFRecordWriter(str(scratch)) as writer:
-                for position in positions:
-                    example = tf.train.Example()
-                    features = example.features.feature
-                    features["image/encoded"].bytes_list.value.append(_encoded(source, position))
-                    features["image/class/label"].int64_list.value.extend(np.ravel(source.labels[position]).tolist())
-                    writer.write(example.SerializeToString())
-        except tf.errors.ResourceExhaustedError as error:
-            raise OSError(28, "No space left on device") from error
-    with replacing(path.with_suffix(".size")) as scratch:
-        scratch.write_bytes(b"%d" % path.stat().st_size)
+    with replacing(path) as scratch, tf.io.TFRecordWriter(str(scratch)) as writer:
+        for position in positions:
+            example = tf.train.Example()
+            features = example.features.feature
+            features["image/encoded"].bytes_list.value.append(_encoded(source, position))
+            features["image/class/label"].int64_list.value.extend(np.ravel(source.labels[position]).tolist())
+            writer.write(example.SerializeToString())
+    write_bytes(path.with_suffix(".size"), b"%d" % path.stat().st_size)
 
 
 def _encoded(source: Source, position: int) -> bytes:
