@@ -1,17 +1,17 @@
 """A sweep's plan, kept in the runs folder so that an interrupted sweep can be finished."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-import filelock
 import msgspec
 from msgspec import Struct
 
 from gpubench.config import check_setting
 from gpubench.errors import DataError, UsageError
-from gpubench.storage.atomic import make_folder, write_bytes, write_error
+from gpubench.storage.atomic import write_bytes
+from gpubench.storage.guards import sole_owner
+from gpubench.storage.versioned import read_versioned
 
 FORMAT = 1
 FOLDER = "sweeps"
@@ -46,10 +46,6 @@ class Sweep(Struct, frozen=True, kw_only=True):
     cells: list[Cell]
 
 
-class _Header(Struct):
-    format: int
-
-
 def sweep_path(runs_dir: Path, group: str) -> Path:
     return runs_dir / FOLDER / f"{group}.json"
 
@@ -65,29 +61,14 @@ def load_sweep(runs_dir: Path, group: str) -> Sweep:
         raise UsageError(f"No sweep {group!r} in {runs_dir}. {hint}")
     path = stored[group]
     try:
-        contents = path.read_bytes()
-        version = msgspec.json.decode(contents, type=_Header).format
-        if version > FORMAT:
-            raise DataError(f"{path} has sweep format {version}; this gpubench reads {FORMAT}. Upgrade it.")
-        return msgspec.json.decode(contents, type=Sweep)
+        return read_versioned(path, Sweep, FORMAT)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except ValueError as error:
         raise DataError(f"{path} is damaged: {error}. Its runs are unharmed; start a new sweep.") from error
 
 
-@contextmanager
-def holding(runs_dir: Path, group: str) -> Iterator[None]:
-    """Keep a second process from running the same sweep. The lock ends with its process."""
-    path = make_folder(runs_dir / FOLDER) / f".{group}.lock"
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UsageError(f"Sweep {group} is running in another process. Wait for it, or stop it.") from None
-    except OSError as error:
-        raise write_error(path, error) from error
-    try:
-        yield
-    finally:
-        lock.release()
+def holding(runs_dir: Path, group: str) -> AbstractContextManager[None]:
+    """Keep a second process from running the same sweep."""
+    refusal = f"Sweep {group} is running in another process. Wait for it, or stop it."
+    return sole_owner(runs_dir / FOLDER / f".{group}.lock", refusal)
