@@ -229,8 +229,6 @@ def _suggestions(verdict: Verdict, measured: Measurements, busy_cores: float | N
         yield from advice.for_communication(measured.config, _per_replica(measured), measured.shared_cpu)
     elif verdict == "compute-bound":
         yield from advice.for_compute(measured.config, _per_replica(measured), measured.device_kind)
-    elif measured.replicas > 1 and not measured.one_replica:
-        yield Suggestion("--local-workers 1", "One process can also measure one replica alone.")
     elif seconds := measured.config.get("seconds"):
         # A round has at least two steps, so a slow model was already measured for longer than was asked.
         seconds = max(seconds, round(2 * sum(measured.together)))

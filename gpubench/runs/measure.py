@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from typing import Any
 
 from msgspec import structs
 
@@ -20,7 +21,9 @@ from gpubench.runs.supervise import OnEvent
 from gpubench.storage.progress import Progress
 
 # Whatever a preset says of scoring, nothing is scored here.
-_UNSCORED = {name: getattr(RunConfig, name) for name, one in SETTINGS.items() if one.group == "Evaluation"}
+_UNSCORED: dict[str, Any] = {
+    name: getattr(RunConfig, name) for name, one in SETTINGS.items() if one.group == "Evaluation"
+} | {"no_eval": True}
 
 
 def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> tuple[Measurements, list[Notice]]:
@@ -28,7 +31,7 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> tuple[Measurem
         raise plan.device_error
     if plan.placement.cluster:
         raise UsageError(f"diagnose measures one host, but {plan.placement.cluster.source} describes a cluster.")
-    devices, config = plan.devices, dataclasses.replace(plan.config, **_UNSCORED | {"no_eval": True})
+    devices, config = plan.devices, dataclasses.replace(plan.config, **_UNSCORED)
     notices, rounds_began = list(plan.placement.notices), []
 
     def hear(event: AnyEvent) -> None:

@@ -186,7 +186,6 @@ def test_what_was_not_counted_is_shown_as_missing():
 def test_compute_is_not_blamed_where_communication_was_not_measured():
     diagnosis = diagnose(measured(0.01, 0.2, 0.2, replicas=2))
     assert (diagnosis.verdict, diagnosis.max_gain) == ("inconclusive", None)
-    assert [each.flags for each in diagnosis.suggestions] == ["--local-workers 1"]
 
 
 @pytest.mark.parametrize(
