@@ -13,6 +13,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 
@@ -30,7 +31,9 @@ def start(stack, python, module, *arguments, **variables):
     env = {name: value for name, value in os.environ.items() if name != "TF_ENABLE_ONEDNN_OPTS"}
     env |= {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", **variables}
     command = [python, "-m", f"benchmarks.contestants.{module}", *arguments]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+    log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=env)
+    process.log = log
     stack.enter_context(process)
     stack.callback(process.kill)
     return process
@@ -39,7 +42,8 @@ def start(stack, python, module, *arguments, **variables):
 def hear(process):
     line = process.stdout.readline()
     if not line:
-        sys.exit(f"{' '.join(process.args)} ended early.")
+        process.log.seek(0)
+        sys.exit(f"{process.log.read()}{' '.join(process.args)} ended early.")
     return json.loads(line)
 
 
