@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-gpu lint bench
 
 demo: $(VENV)/.installed
-	$(BIN)/gpubench train
+	$(BIN)/gpubench train --epochs 100
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(TESTS)
