@@ -9,7 +9,7 @@ from msgspec import structs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gpubench.core.channel import Channel
-from gpubench.core.jobs.diagnose import diagnose
+from gpubench.core.jobs.diagnose import diagnose, splits
 from gpubench.errors import RunError
 from gpubench.protocol import Measured
 from gpubench.runs.judging import judge
@@ -107,6 +107,11 @@ def test_diagnose_measures_each_variant_and_a_planted_delay_is_a_floor():
     assert {len(values[name]) for name in ("input_alone", "compute_alone", "together", "one_replica")} == {5}
     assert np.median(values["input_alone"]) > 0.01
     assert values["forward_multiply_adds"] == 64 * 50 + 50 * 50 + 50 * 10
+
+
+@pytest.mark.parametrize(("steps", "turns"), [(2, 1), (31, 1), (32, 2), (80, 5), (10_000, 5)])
+def test_diagnose_cuts_quick_steps_into_more_rounds(steps, turns):
+    assert splits(steps) == turns
 
 
 def test_a_format_1_checkpoint_resumes_to_its_stored_weights():

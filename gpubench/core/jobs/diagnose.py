@@ -18,6 +18,9 @@ from gpubench.core.trainer import Trainer
 from gpubench.protocol import Finished, Job, Measured, Phase
 
 ROUNDS = 5
+# Shorter turns cancel more of a machine's drift, so quick steps get several times the rounds in the same time.
+MOST_SPLITS = 5
+LEAST_SPLIT_STEPS = 16  # a turn must still dwarf the cost of calling it
 
 
 @dataclass
@@ -60,15 +63,22 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     channel.send(Phase(name="Compiling and warming up"))
     sizes = {name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()}
     values: dict[str, Any] = {name: [] for name in variants}
-    for done in range(ROUNDS):
-        channel.send(Phase(name="Measuring", done=done, total=ROUNDS))
+    # A cluster and its lone replica are measured by different processes, whose rounds must pair up.
+    split = splits(min(sizes.values())) if job.dataset and replicas.workers == 1 else 1
+    for done in range(ROUNDS * split):
+        channel.send(Phase(name="Measuring", done=done, total=ROUNDS * split))
         for name, variant in variants.items():
-            values[name].append(variant.seconds_per_step(sizes[name]))
+            values[name].append(variant.seconds_per_step(sizes[name] // split))
     channel.send(Phase(name="Counting FLOPs"))
     if job.dataset:
         values |= operation_counts(synthetic) | {"input_cpu_seconds": variants["input_alone"].cpu_seconds}
     channel.send(Measured(values=values))
     return Finished()
+
+
+def splits(steps: int) -> int:
+    """Into how many turns to cut one of `steps` steps."""
+    return min(max(steps // LEAST_SPLIT_STEPS, 1), MOST_SPLITS)
 
 
 def _trainer(job: Job, network: Network, replicas: Replicas, feed: Feed) -> Trainer:
