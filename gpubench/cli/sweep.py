@@ -32,6 +32,8 @@ from gpubench.storage import folders
 from gpubench.storage.results import to_json
 
 _SWITCHES = ("augment", "tf32", "xla", "onednn", "fused")
+# Among many runs, one is disturbed on most nights. `check` repeats these warnings when the figures suffered.
+_UNSAID_WHEN_QUIET = (*ROUTINE_NOTICES, "shared-cpu", "rate-drift", "busy-host")
 
 
 def _switches(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,7 +133,7 @@ def _run(sweep: Sweep, runs_dir: Path, earlier: Sequence[Result], as_json: bool,
         print_sweep(stderr() if as_json else stdout(), summary)
     else:
         for notice in summary.notices:
-            if not quiet or notice.code not in (*ROUTINE_NOTICES, "shared-cpu"):
+            if not quiet or notice.code not in _UNSAID_WHEN_QUIET:
                 warn(notice.message)
     if left:
         again = shlex.join(["gpubench", "sweep", "--resume", sweep.group, "--runs-dir", str(runs_dir)])

@@ -379,9 +379,10 @@ def test_a_failed_trial_does_not_point_to_its_deleted_log(bench):
 
 
 def test_quiet_keeps_warnings_that_are_not_routine(bench):
-    bench.outcome = lambda plan: {"warnings": [Notice("cpu-fallback", "On the CPU."), Notice("at-chance", "Guesses.")]}
+    routine = [Notice(code, "As usual.") for code in ("cpu-fallback", "rate-drift", "busy-host")]
+    bench.outcome = lambda plan: {"warnings": [*routine, Notice("at-chance", "Guesses.")]}
     outcome = sweep("--repeats 1 --quiet")
-    assert (outcome.stdout, "Guesses." in outcome.stderr, "On the CPU." in outcome.stderr) == ("", True, False)
+    assert (outcome.stdout, "Guesses." in outcome.stderr, "As usual." in outcome.stderr) == ("", True, False)
 
 
 def test_a_cluster_is_refused(bench, monkeypatch):
