@@ -1,6 +1,6 @@
 """Time `gpubench check` on folders of made-up runs, to show that it grows linearly and stays under 10 s.
 
-python benchmarks/check_scale.py [--runs 1000 10000]
+python -m benchmarks.check_scale [--runs 1000 10000]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Show on real runs that `check` passes ten unchanged nights, and fails an eleventh on a busy machine.
 
-python benchmarks/false_alarms.py [--runs-dir EMPTY_FOLDER]
+python -m benchmarks.false_alarms [--runs-dir EMPTY_FOLDER]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How the time and heap memory of packing X-rays grow with the number of images.
 
-    python benchmarks/packing.py [IMAGES ...] [--side 264] [--loose] [--scratch DIR]
+    python -m benchmarks.packing [IMAGES ...] [--side 264] [--loose] [--scratch DIR]
 
 Each size is packed by a fresh process from generated archives. 112,000 images need about 10 GB of scratch
 space, which is freed afterwards.
