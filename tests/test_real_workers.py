@@ -167,6 +167,11 @@ def test_diagnose_finds_a_planted_delay():
     assert 0 < diagnosis["flops"]["achieved_per_second"] < diagnosis["flops"]["ceiling_per_second"]
 
 
+def test_a_step_that_branches_finishes_on_one_thread():
+    run = gpubench("synthetic", "--model", "mlp", "--precision", "fp16", "--steps", 20, "--gpus", "cpu", "--json")
+    assert (run["tuning"]["executor"], run["steps"]) == ("SINGLE_THREADED_EXECUTOR", 20)
+
+
 def test_a_run_outlives_the_reader_of_its_progress():
     process = start("synthetic", "--gpus", "cpu", "--model", "mlp", "--steps", 2, "--json")
     process.stderr.close()
