@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpubench.core.pipelines.feed import DataFeed
+from gpubench.core.pipelines.feed import ChunkFeed, DataFeed
 from gpubench.core.trainer import Trainer
 from gpubench.result import Block, Quality, Validation
 
@@ -22,9 +22,10 @@ class Board:
         self._pending: list[tuple[Block, bool]] = []
         self._written_at = 0.0
         feed = trainer.feed
-        images = (
-            next(iter(feed.batches))[0] if isinstance(feed, DataFeed) else trainer.replicas.local(feed.next(None)[0])[0]
-        )
+        if isinstance(feed, DataFeed | ChunkFeed):
+            images = next(iter(feed.batches))[0]
+        else:
+            images = trainer.replicas.local(feed.next(None)[0])[0]
         with self._writer.as_default():
             pictures = tf.cast(images[:_IMAGES], tf.float32) / trainer.network.task.pixel_max
             tf.summary.image("input", pictures, step=0, max_outputs=_IMAGES)

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from gpubench.core.pipelines.feed import batches
+from gpubench.core.pipelines.feed import ChunkFeed, batches
 from gpubench.core.pipelines.framing import Framing
 from gpubench.core.pipelines.selection import InOrder, Shuffled, scored_positions
 from gpubench.core.pipelines.source import open_source
 from gpubench.errors import UsageError
-from tests.core.harness import QUIET, job_for
+from tests.core.harness import QUIET, job_for, replicas_for
 from tests.planted import write_planted_xrays
 
 
@@ -63,6 +63,20 @@ def test_switching_off_parallelism_and_prefetch_changes_no_example(sets):
     serial, _ = fed(sets["cifar10"] | {"parallel_calls": 0, "prefetch": 0}, split="train", first_step=7, take=33)
     np.testing.assert_array_equal(serial, usual[7 * 4 :])
     assert not np.array_equal(fed(sets["cifar10"] | {"augment": False}, split="train", take=40)[0], usual)
+
+
+def test_batches_sliced_from_chunks_are_the_plain_ones_also_after_a_restart(sets):
+    job = job_for(model="mlp", batch_size=4, **sets["cifar10"])
+    source = open_source(job.config, job.task, job.dataset, "train", training=True)
+    assert ChunkFeed.suits(source, replicas_for(job))
+    feed = ChunkFeed(source)
+    take = tf.function(feed.next)
+    for first_step, steps in ((0, 40), (7, 70)):  # a chunk has 33 steps
+        feed.start_at(first_step)
+        sliced = map(np.concatenate, zip(*(take(feed.source) for _ in range(steps)), strict=True))
+        plain = fed(sets["cifar10"], split="train", first_step=first_step, take=steps)
+        for ours, theirs in zip(sliced, plain, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("workers", [2, 20])  # fewer than the shards, and more

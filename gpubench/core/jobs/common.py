@@ -11,7 +11,7 @@ from gpubench.core import selfcheck
 from gpubench.core.channel import Channel
 from gpubench.core.evaluator import Evaluator, Predictor
 from gpubench.core.network import Network, build_network
-from gpubench.core.pipelines.feed import DataFeed, Feed, SyntheticFeed
+from gpubench.core.pipelines.feed import ChunkFeed, DataFeed, Feed, SyntheticFeed
 from gpubench.core.pipelines.source import open_source
 from gpubench.core.strategy import Replicas
 from gpubench.protocol import SCORES_FILE, Job, Phase, Ready, Scored
@@ -47,7 +47,8 @@ def checked_network(job: Job, replicas: Replicas, channel: Channel) -> Network:
 def training_feed(job: Job, network: Network, replicas: Replicas, channel: Channel) -> Feed:
     if job.dataset is None:
         return SyntheticFeed(network, replicas)
-    return DataFeed(open_source(job.config, job.task, job.dataset, "train", training=True), replicas, channel)
+    source = open_source(job.config, job.task, job.dataset, "train", training=True)
+    return ChunkFeed(source) if ChunkFeed.suits(source, replicas) else DataFeed(source, replicas, channel)
 
 
 def score_split(job: Job, predictor: Predictor, channel: Channel) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
+from gpubench.config import RunConfig
 from gpubench.core.channel import Channel
 from gpubench.core.network import Network
 from gpubench.core.pipelines import packed, tfdata, tfrecord
@@ -43,6 +44,10 @@ def batches(source: Source, selection: Selection, first_step: Any, local_replica
         dataset = dataset.filter(lambda *_: _pause(config.input_delay))
     if config.prefetch:
         dataset = dataset.prefetch(config.prefetch * local_replicas)
+    return _with_options(dataset, config)
+
+
+def _with_options(dataset: Any, config: RunConfig) -> Any:
     options = tf.data.Options()
     options.deterministic = True
     options.autotune.enabled = False  # buffer depths stay what the result says they were
@@ -92,6 +97,56 @@ class DataFeed:
 
     def next(self, source: Any) -> Any:
         return source.get_next()
+
+
+class ChunkFeed:
+    """The same batches as `DataFeed`, sliced inside the graph from a chunk of the pack.
+
+    Each `get_next` wakes other threads, which costs a small model a sixth of its step. Here few steps call it.
+    """
+
+    buffered_steps = 0
+
+    @staticmethod
+    def suits(source: Source, replicas: Replicas) -> bool:
+        """Not GPUs: their batches are copied ahead one by one, and an index on the device would stall the step."""
+        config = source.config
+        if config.pipeline != "packed" or config.input_delay or replicas.on_gpu or replicas.count > 1:
+            return False
+        return packed.steps_per_chunk(source) > 1 and packed.cut_side(source) == source.framing.side
+
+    def __init__(self, source: Source) -> None:
+        config, self._steps = source.config, packed.steps_per_chunk(source)
+        selection = Shuffled(len(source.labels), config.seed, config.global_batch_size)
+        self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
+        chunks = packed.chunks(source, selection, self._first_step)
+        if config.prefetch:
+            chunks = chunks.prefetch(-(-config.prefetch // self._steps))
+        self._chunks = _with_options(chunks, config)
+        self.batches = self._chunks.unbatch()
+        self._held = [
+            tf.Variable(tf.zeros([self._steps, *spec.shape[1:]], spec.dtype), trainable=False)
+            for spec in chunks.element_spec
+        ]
+        self._used = tf.Variable(self._steps, dtype=tf.int64, trainable=False)
+        self.source: Any = None
+
+    def start_at(self, step: int) -> None:
+        self.source = None
+        self._first_step.assign(step)
+        self._used.assign(self._steps)
+        self.source = iter(self._chunks)
+
+    def next(self, source: Any) -> Any:
+        def refill(_: Any) -> list[Any]:
+            for held, fresh in zip(self._held, source.get_next(), strict=True):
+                held.assign(fresh)
+            return [tf.constant(0, tf.int64)]
+
+        # A loop of at most one turn: the single-threaded executor would hand a `tf.cond` to another thread.
+        (index,) = tf.while_loop(lambda used: used >= self._steps, refill, [self._used.read_value()])
+        self._used.assign(index + 1)
+        return tuple(held[index] for held in self._held)
 
 
 class SyntheticFeed:
