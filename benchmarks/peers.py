@@ -1,9 +1,9 @@
 """gpubench's steady training rate on the CPU, beside Keras' `fit` and PyTorch.
 
-    python -m benchmarks.peers --torch-python PYTHON [--data-dir DIR] [--seconds 60] [WORKLOAD ...]
+    python -m benchmarks.peers --torch-python PYTHON [--data-dir DIR] [--seconds 20] [WORKLOAD ...]
 
-Every contestant is a process of its own that stays warm. They take short turns, one at a time, so that a
-machine's drift hits all alike, and each ratio is the median over rounds. With --data-dir, `train` on the
+Every contestant is a process of its own that stays warm. gpubench and each peer take short turns, so that a
+machine's drift hits both alike, and each ratio is the median over rounds. With --data-dir, `train` on the
 packed real data takes part too.
 """
 
@@ -47,25 +47,29 @@ def hear(process):
     return json.loads(line)
 
 
-def line_up(stack, name, options):
-    """By side: its contestants, of which the fastest counts."""
+def line_up(name, options):
+    """By side, and within it by label: how to start each contestant. The fastest of a side counts."""
     workload, python = WORKLOADS[name], sys.executable
     config = workload.plan().config
     task = task_of(config.dataset, None)
+
+    def entry(*arguments, **variables):
+        return lambda stack: start(stack, *arguments, **variables)
+
     ours = {"TF_ENABLE_ONEDNN_OPTS": str(int(config.onednn))}
-    sides = {"synthetic": {"": start(stack, python, "ours", name, "synthetic", **ours)}}
+    sides = {"synthetic": {"": entry(python, "ours", name, "synthetic", **ours)}}
     if options.data_dir:
-        sides["train"] = {"": start(stack, python, "ours", name, "train", GPUBENCH_DATA_DIR=options.data_dir, **ours)}
-    sides["default fit"] = {"": start(stack, python, "keras_fit", name, "default")}
+        sides["train"] = {"": entry(python, "ours", name, "train", GPUBENCH_DATA_DIR=options.data_dir, **ours)}
+    sides["default fit"] = {"": entry(python, "keras_fit", name, "default")}
     sides["best fit"] = {
-        f"oneDNN {word}": start(stack, python, "keras_fit", name, "best", TF_ENABLE_ONEDNN_OPTS=value)
+        f"oneDNN {word}": entry(python, "keras_fit", name, "best", TF_ENABLE_ONEDNN_OPTS=value)
         for word, value in (("on", "1"), ("off", "0"))
     }
     if options.torch_python:
         facts = {"classes": task.classes, "channels": task.channels, "multi_label": task.multi_label}
         settings = json.dumps(dataclasses.asdict(config) | facts | {"steps": workload.steps_per_turn})
         layouts = ("contiguous_format", "channels_last")[: 1 + config.onednn]  # only convolutions care
-        sides["PyTorch"] = {one: start(stack, options.torch_python, "pytorch", settings, one) for one in layouts}
+        sides["PyTorch"] = {one: entry(options.torch_python, "pytorch", settings, one) for one in layouts}
     return sides
 
 
@@ -75,29 +79,41 @@ def turn(process):
     return hear(process)["seconds"]
 
 
-def race(name, options, ceiling_flops):
+def heat(ours, parameters, side, seconds):
+    """Our turns' seconds, then the label and turns of the side's fastest. One side at a time spares memory."""
     with ExitStack() as stack:
-        sides = line_up(stack, name, options)
-        everyone = [process for side in sides.values() for process in side.values()]
-        facts = [hear(process) for process in everyone]
-        if len({fact["parameters"] for fact in facts}) != 1:
-            sys.exit(f"The contestants' models differ: {facts}")
-        seconds, random = {process: [] for process in everyone}, np.random.default_rng(0)
-        end = time.monotonic() + options.seconds
-        while time.monotonic() < end or len(seconds[everyone[0]]) < LEAST_ROUNDS:
+        everyone = [ours, *(begin(stack) for begin in side.values())]
+        for process in everyone[1:]:
+            if (theirs := hear(process)["parameters"]) != parameters:
+                sys.exit(f"{' '.join(process.args)} has {theirs:,} parameters, and gpubench {parameters:,}.")
+        turns, random = [[] for _ in everyone], np.random.default_rng(0)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end or len(turns[0]) < LEAST_ROUNDS:
             for index in random.permutation(len(everyone)):
-                seconds[everyone[index]].append(turn(everyone[index]))
+                turns[index].append(turn(everyone[index]))
+    label, fastest = min(zip(side, turns[1:], strict=True), key=lambda pair: np.median(pair[1]))
+    return np.array(turns[0]), label, np.array(fastest)
+
+
+def race(name, options, ceiling_flops):
     examples = WORKLOADS[name].steps_per_turn * WORKLOADS[name].plan().config.batch_size
-    ours = np.array(seconds[everyone[0]])
-    flops = facts[0]["flops_per_example"] * examples / np.median(ours)
-    print(f"\n{name}: {len(ours)} rounds; {flops / 1e9:.1f} GFLOP/s, {flops / ceiling_flops:.0%} of the ceiling")
-    for side, contestants in sides.items():
-        label = min(contestants, key=lambda one: np.median(seconds[contestants[one]]))
-        theirs = np.array(seconds[contestants[label]])
-        low, median, high = np.percentile(ours / theirs if side == "train" else theirs / ours, [25, 50, 75])
-        what = "train / synthetic" if side == "train" else f"gpubench / {side}"
-        ratio = "" if side == "synthetic" else f"{what:<23} {median:5.2f}x (quartiles {low:.2f} to {high:.2f}) {label}"
-        print(f"  {side:<12} {examples / np.median(theirs):10,.2f}/s   {ratio}", flush=True)
+    sides, all_ours = line_up(name, options), []
+    print(f"\n{name}", flush=True)
+    with ExitStack() as stack:
+        synthetic = sides.pop("synthetic")[""](stack)
+        facts = hear(synthetic)
+        for side, contestants in sides.items():
+            ours, label, theirs = heat(synthetic, facts["parameters"], contestants, options.seconds)
+            all_ours.extend(ours)
+            low, median, high = np.percentile(ours / theirs if side == "train" else theirs / ours, [25, 50, 75])
+            what = "train / synthetic" if side == "train" else f"gpubench / {side}"
+            ratio = f"{what:<23} {median:5.2f}x (quartiles {low:.2f} to {high:.2f}, {len(ours)} rounds) {label}"
+            print(f"  {side:<12} {examples / np.median(theirs):10,.2f}/s   {ratio}", flush=True)
+    rate = examples / np.median(all_ours)
+    flops = facts["flops_per_example"] * rate
+    print(
+        f"  {'synthetic':<12} {rate:10,.2f}/s   {flops / 1e9:.1f} GFLOP/s, {flops / ceiling_flops:.0%} of the ceiling"
+    )
 
 
 def main():
@@ -105,7 +121,7 @@ def main():
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--torch-python", help="an interpreter that has PyTorch")
     parser.add_argument("--data-dir", default=os.environ.get("GPUBENCH_DATA_DIR"), help="has mnist, cifar10, chestxray")
-    parser.add_argument("--seconds", type=float, default=60, help="of turns, for each workload")
+    parser.add_argument("--seconds", type=float, default=20, help="of turns, against each peer")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {unknown.pop()}")
