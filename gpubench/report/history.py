@@ -82,8 +82,7 @@ def runs_section(results: Sequence[Result], limit: int, *, wide: bool) -> Sectio
             result.id,
             *([workload_title(result), device_name(result), result.tag or ""] if wide else []),
             style.number(rate_of(result)),
-            style.score(result.quality.accuracy if result.quality else None) + _partial(result),
-            style.score(result.quality.mean_auc if result.quality else None) + _partial(result),
+            *_scores(result, wide),
             outcome(result) + (", warned" if result.warnings and result.status == "ok" else ""),
         )
         for result in results[::-1][:limit]
@@ -92,8 +91,17 @@ def runs_section(results: Sequence[Result], limit: int, *, wide: bool) -> Sectio
     notes = [f"The newest {limit} of {len(results):,} runs; {_ALL}"] if len(results) > limit else []
     if any(map(_partial, results[-limit:])):
         notes.append("* Scored on part of the split, or on a subset of the data.")
-    headers = (*names, "Examples/s", "Accuracy", "Mean AUC", "Status")
-    return Section("Runs", rows, headers, (*range(len(names)), len(headers) - 1), notes)
+    if not wide and any(result.quality for result in results[-limit:]):
+        notes.append("Quality is accuracy, or mean AUC for multi-label data.")
+    headers = (*names, "Examples/s", *(("Accuracy", "Mean AUC") if wide else ("Quality",)), "Status")
+    return Section("Runs", rows, headers, (*range(len(names)), len(headers) - 1), notes, ids=True)
+
+
+def _scores(result: Result, wide: bool) -> list[str]:
+    """A narrow table has room for one score beside a whole id."""
+    accuracy, auc = (result.quality.accuracy, result.quality.mean_auc) if result.quality else (None, None)
+    shown = [accuracy, auc] if wide else [auc if accuracy is None else accuracy]
+    return [style.score(value) + ("" if value is None else _partial(result)) for value in shown]
 
 
 def _partial(result: Result) -> str:

@@ -17,6 +17,7 @@ MISSING = "n/a"
 _PLAIN = str.maketrans({"±": "+/-", "·": "|", "°": " "})
 _RULE = "    \n    \n -- \n    \n    \n -- \n    \n    \n"
 _ASCII_BOX = Box(_RULE, ascii=True)
+_ROOM_BESIDE_IDS = 34
 _LINE_BOX = Box(_RULE.replace("-", "─"))
 
 
@@ -97,6 +98,7 @@ class Section:
     headers: Sequence[str] = ()
     text_columns: Collection[int] = (0,)
     notes: Sequence[str] = ()
+    ids: bool = False  # the first column gets copied into commands, so it wraps last
 
     def is_text(self, column: int) -> bool:
         return not self.headers or column in self.text_columns
@@ -139,6 +141,8 @@ def _table(console: Console, section: Section) -> Table:
     if not section.headers:
         table.add_column(style="cyan", min_width=14, overflow="fold")
         table.add_column(overflow="fold")
+    if section.ids and max(len(row[0]) for row in section.rows) + _ROOM_BESIDE_IDS <= console.width:
+        table.columns[0].no_wrap = True
     for row in section.rows:
         table.add_row(*(Text(safe(console, cell)) for cell in row))
     return table

@@ -248,3 +248,12 @@ def test_a_sweep_counts_its_failures_but_not_a_dead_run_that_was_done_again(runs
     (part,) = outline(select([], runs, None).results, [], as_history=True, in_full=False)
     assert [row.status for row in part.sweep.rows] == ["ok", "failed"]
     assert (part.headlines[-1].value, part.headlines[-1].detail) == ("2", "1 failed")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_young_history_keeps_ids_whole_and_draws_without_warnings(runs):
+    name = "20260101-020000-synthetic-cifar-resnet20-9b16"
+    save_result(structs.replace(store(runs, trained_result()), id=name, warnings=[Notice("short-run", "Short.")]))
+    store(runs, trained_result(), night=1)
+    assert name in report().stdout
+    assert "<svg" in report("--format", "html").stdout

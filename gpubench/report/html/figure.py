@@ -97,4 +97,5 @@ def from_zero(axes: Axes, name: str) -> None:
 
 
 def legend_above(axes: Axes, columns: int = 4) -> None:
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0.1)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0.1)
