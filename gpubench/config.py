@@ -101,7 +101,7 @@ class RunConfig:
     decay_batch_norm: bool = _is(True, bool, "Training", "Weight decay covers batch norm too.", RECIPE)
 
     split: str = _is("test", str, "Evaluation", "The part that is scored.", DATA, choices=("valid", "test"))
-    eval_examples: int | None = _is(None, int, "Evaluation", "Score only this many examples.", DATA, least=1)
+    eval_examples: int | None = _is(None, int, "Evaluation", "Score and validate on only this many examples.", DATA, least=1)
     no_eval: bool = _is(False, bool, "Evaluation", "Skip scoring.", TRAIN)
     eval_every: float = _is(1.0, float, "Evaluation", "Epochs between validations; 0 for none.", TRAIN, least=0)
     keep_best: bool = _is(False, bool, "Evaluation", "Keep and score the best weights by validation.", TRAIN)

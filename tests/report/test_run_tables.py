@@ -131,3 +131,10 @@ def test_repeats_show_the_interval_between_processes_and_leave_out_failures():
     assert "770 to 1,299, between processes" in text  # exp(4.303 * ln(1 / 0.9) / sqrt(3))
     assert "MLPerf score 25.0 s" in text
     assert "failed: timeout" in text
+
+
+def test_validation_on_a_sample_says_so():
+    result = trained_result(data=DataInfo(name="mnist", examples={"train": 900, "valid": 1000, "test": 100}))
+    assert "validation examples" not in shown(result)
+    sampled = structs.replace(result, config={**result.config, "eval_examples": 100})
+    assert "Partial: scored on 100 of 1,000 validation examples." in shown(sampled)
