@@ -120,7 +120,8 @@ def key_of(result: Result) -> SeriesKey:
 
 def _id(key: SeriesKey) -> str:
     workload = json.loads(key.workload)
-    words = re.findall("[a-z0-9]+", str(workload.get("model", workload.get("mode"))).lower())
+    model = str(workload.get("model", workload.get("mode"))).lower()
+    words = ["own"] if re.search("[0-9a-f]{16}", model) else re.findall("[a-z0-9]+", model)  # that is a file's hash
     digest = hashlib.sha256(json.dumps(vars(key), sort_keys=True).encode()).hexdigest()
     return f"{''.join(words)[-14:] or 'run'}-{digest[:8]}"
 
@@ -157,7 +158,7 @@ def _label(key: SeriesKey) -> str:
     return f"{key.tag}: {label}" if key.tag else label
 
 
-def is_partial(key: SeriesKey, run: Result) -> bool:
+def stopped_early(key: SeriesKey, run: Result) -> bool:
     """Whether the run stopped before it knew its data or its GPUs, and so cannot name its own series."""
     unopened = key.fingerprint is None and run.mode != "synthetic"
     return run.status != "ok" and (unopened or key.device == MISSING_GPUS)
@@ -237,7 +238,7 @@ def all_series(results: Sequence[Result]) -> list[Series]:
     partial = []
     for result in sorted(results, key=lambda result: result.started_at):
         key = key_of(result)
-        if is_partial(key, result) or _is_unplanned(result) or _pipeline_is_open(result):
+        if stopped_early(key, result) or _is_unplanned(result) or _pipeline_is_open(result):
             partial.append((result, key))
         else:
             known[key.tag].setdefault(key, []).append(result)

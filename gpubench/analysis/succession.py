@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median_low
 
-from gpubench.analysis.series import Series, is_partial
+from gpubench.analysis.series import Series, stopped_early
 
 _RECENT_GAPS = 5  # enough that one or two odd nights do not pass for a habit
 
@@ -55,7 +55,7 @@ def is_fresh(series: Series, after: Series) -> bool:
 def is_leftover(series: Series, family: Sequence[Series]) -> bool:
     """Whether it only records trouble that is over: nights without data or GPUs, or a spell on fewer GPUs."""
     others = [other for other in family if other is not series and _has_worked(other)]
-    if all(is_partial(series.key, run) for run in series.runs):
+    if all(stopped_early(series.key, run) for run in series.runs):
         return any(_overtaken(series, other) for other in others)
     return any(
         other.key.gpus > series.key.gpus and _last(other) > _last(series) and is_fresh(series, other)

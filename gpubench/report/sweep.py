@@ -9,6 +9,7 @@ from gpubench.analysis.cells import CARD, Row, label_of
 from gpubench.analysis.rates import Estimate
 from gpubench.analysis.scaling import Gap, Scaling
 from gpubench.analysis.sweep import SweepSummary
+from gpubench.report.learning import is_partial
 from gpubench.report.style import (
     MISSING,
     Section,
@@ -99,7 +100,7 @@ def _may_be_noise(ratio: Estimate) -> bool:
 
 
 def _is_partial(row: Row) -> bool:
-    return any(run.quality and (run.quality.split_examples or 0) > run.quality.examples for run in row.runs)
+    return any(run.quality and is_partial(run.quality) for run in row.runs)
 
 
 def _legend(rows: Sequence[Row], repeats: int) -> Iterator[str]:

@@ -74,3 +74,8 @@ def test_a_cell_that_failed_before_it_had_a_plan_joins_its_series():
     found = all_series([*good, night(1, cell={"gpus": 1}, **bare)])
     assert {series.key.replicas: len(series.nights) for series in found} == {1: 2, 2: 1}
     assert len(all_series([*good, night(1, cell={"gpus": 4}, **bare)])) == 3
+
+
+def test_the_id_of_your_own_model_is_readable():
+    own = night(0, workload={**WORKLOAD, "model": "own:0123456789abcdef:build"})
+    assert all_series([own])[0].id.startswith("own-")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench.datasets.readers.tfrecords import parse_example, read_examples
+from gpubench.datasets.readers.tfrecords import parse_example, read_records
 from gpubench.errors import DataError
 from gpubench.storage.packs import read_index
 from tests.datasets.made_up_images import example, framed, noise, open_set, write_shards
@@ -36,7 +36,7 @@ def test_real_shards_open_as_a_subset_of_imagenet(real_data, tmp_path):
     train, test = dataset.splits["train"], dataset.splits["test"]
     assert (train.examples, test.examples, len(dataset.classes)) == (512, 128, 1000)
     assert dataset.subset and not dataset.has_files and "count from 0" in dataset.notes["label-base"]
-    stored = [label for shard in test.shards for _, label in read_examples(shard.path)]
+    stored = [parse_example(record, "a shard")[1] for shard in test.shards for record in read_records(shard.path)]
     assert read_index(test)["labels"].tolist() == stored
 
 

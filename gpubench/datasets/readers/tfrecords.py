@@ -31,12 +31,6 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def read_examples(path: Path | str) -> Iterator[tuple[bytes, int]]:
-    """Each record's encoded image and its label as stored. Raises DataError on reaching any damage."""
-    for position, record in enumerate(read_records(path)):
-        yield parse_example(record, f"{position} of {path}")
-
-
 def read_records(path: Path | str) -> Iterator[bytes]:
     """Each record's payload, up to the first one that is damaged."""
     try:
