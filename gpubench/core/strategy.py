@@ -104,7 +104,8 @@ def configure(job: Job) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(config.intra_op_threads)
     # The single-threaded executor blocks its thread while a nested call, such as a `tf.cond`, runs on another.
     # It still runs one operation at a time, but with no other thread it would wait for ever.
-    spare = NESTED_CALLS if job.rules.get("executor") == "SINGLE_THREADED_EXECUTOR" else 0
+    single = job.kind in ("train", "diagnose") and job.rules["executor"] == "SINGLE_THREADED_EXECUTOR"
+    spare = NESTED_CALLS if single else 0
     tf.config.threading.set_inter_op_parallelism_threads(config.inter_op_threads + spare)
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     tf.debugging.set_log_device_placement(config.log_placement)
