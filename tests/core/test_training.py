@@ -9,7 +9,7 @@ from msgspec import structs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gpubench.core.channel import Channel
-from gpubench.core.jobs.diagnose import diagnose, splits
+from gpubench.core.jobs.diagnose import diagnose, turns
 from gpubench.errors import RunError
 from gpubench.protocol import Measured
 from gpubench.runs.judging import judge
@@ -109,9 +109,20 @@ def test_diagnose_measures_each_variant_and_a_planted_delay_is_a_floor():
     assert values["forward_multiply_adds"] == 64 * 50 + 50 * 50 + 50 * 10
 
 
-@pytest.mark.parametrize(("steps", "turns"), [(2, 1), (31, 1), (32, 2), (80, 5), (10_000, 5)])
-def test_diagnose_cuts_quick_steps_into_more_rounds(steps, turns):
-    assert splits(steps) == turns
+@pytest.mark.parametrize(
+    ("steps", "chunk_steps", "split", "expected"),
+    [
+        ((31, 900, 31), 1, 1, (31, 900, 31)),
+        ((400, 9000, 400), 9, 5, (80, 1800, 80)),
+        ((1100, 9000, 1100), 64, 2, (550, 4500, 550)),
+        ((5000, 12, 12), 64, 1, (5000, 512, 512)),  # slow storage: a turn within one chunk would see no waiting
+        ((2, 9000, 2), 64, 1, (2, 9000, 2)),
+    ],
+)
+def test_diagnose_takes_short_turns_that_still_outlast_the_inputs_head_start(steps, chunk_steps, split, expected):
+    names = ("compute_alone", "input_alone", "together")
+    found = turns(dict(zip(names, steps, strict=True)), chunk_steps, may_split=True)
+    assert found == (split, dict(zip(names, expected, strict=True)))
 
 
 def test_a_format_1_checkpoint_resumes_to_its_stored_weights():

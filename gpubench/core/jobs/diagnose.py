@@ -21,6 +21,7 @@ ROUNDS = 5
 # Shorter turns cancel more of a machine's drift, so quick steps get several times the rounds in the same time.
 MOST_SPLITS = 5
 LEAST_SPLIT_STEPS = 16  # a turn must still dwarf the cost of calling it
+LEAST_CHUNKS = 8  # and the first chunks of input, which are made before its clock starts
 
 
 @dataclass
@@ -64,11 +65,12 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     sizes = {name: _size(variant, job.config.seconds / ROUNDS, replicas) for name, variant in variants.items()}
     values: dict[str, Any] = {name: [] for name in variants}
     # A cluster and its lone replica are measured by different processes, whose rounds must pair up.
-    split = splits(min(sizes.values())) if job.dataset and replicas.workers == 1 else 1
+    chunk_steps = variants["together"].feed.chunk_steps if job.dataset else 1
+    split, sizes = turns(sizes, chunk_steps, may_split=bool(job.dataset) and replicas.workers == 1)
     for done in range(ROUNDS * split):
         channel.send(Phase(name="Measuring", done=done, total=ROUNDS * split))
         for name, variant in variants.items():
-            values[name].append(variant.seconds_per_step(sizes[name] // split))
+            values[name].append(variant.seconds_per_step(sizes[name]))
     channel.send(Phase(name="Counting FLOPs"))
     if job.dataset:
         values |= operation_counts(synthetic) | {"input_cpu_seconds": variants["input_alone"].cpu_seconds}
@@ -76,9 +78,17 @@ def diagnose(job: Job, replicas: Replicas, channel: Channel) -> Finished:
     return Finished()
 
 
-def splits(steps: int) -> int:
-    """Into how many turns to cut one of `steps` steps."""
-    return min(max(steps // LEAST_SPLIT_STEPS, 1), MOST_SPLITS)
+def turns(sizes: dict[str, int], chunk_steps: int, *, may_split: bool) -> tuple[int, dict[str, int]]:
+    """From each variant's steps in a round: into how many turns to cut the round, and the steps of a turn."""
+    least = LEAST_CHUNKS * chunk_steps if chunk_steps > 1 else 0
+    fitting = min(sizes.values()) // max(LEAST_SPLIT_STEPS, least)
+    split = min(max(fitting, 1), MOST_SPLITS) if may_split else 1
+    steps = {name: size // split for name, size in sizes.items()}
+    if "input_alone" in sizes:
+        # Input that takes under a tenth of the compute cannot bind, so a slow model is spared the long turn.
+        matters = sizes["input_alone"] <= 10 * sizes["compute_alone"]
+        steps |= {name: max(steps[name], least) for name in ("input_alone", "together")[: 1 + matters]}
+    return split, steps
 
 
 def _trainer(job: Job, network: Network, replicas: Replicas, feed: Feed) -> Trainer:

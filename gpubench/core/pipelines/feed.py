@@ -21,6 +21,7 @@ DEVICE_BUFFER = 1  # batches that wait on each GPU
 class Feed(Protocol):
     source: Any  # passed into the graph, so that it can change without a new trace
     buffered_steps: int  # after a pause, this many steps come from a full buffer and must go untimed
+    chunk_steps: int  # steps whose input is made at once
 
     def start_at(self, step: int) -> None:
         """Called before the first step and after every pause."""
@@ -87,6 +88,7 @@ class DataFeed:
         in_flight = -(-config.parallel_calls // (config.batch_size * local))
         on_devices = 0 if self._dataset is self.batches else 2 * DEVICE_BUFFER + 1
         self.buffered_steps = config.prefetch + in_flight + on_devices if self._streams else 0
+        self.chunk_steps = packed.steps_per_chunk(source) if config.pipeline == "packed" else 1
         self.source: Any = None
 
     def start_at(self, step: int) -> None:
@@ -116,25 +118,25 @@ class ChunkFeed:
         return packed.steps_per_chunk(source) > 1 and packed.cut_side(source) == source.framing.side
 
     def __init__(self, source: Source) -> None:
-        config, self._steps = source.config, packed.steps_per_chunk(source)
+        config, self.chunk_steps = source.config, packed.steps_per_chunk(source)
         selection = Shuffled(len(source.labels), config.seed, config.global_batch_size)
         self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
         chunks = packed.chunks(source, selection, self._first_step)
         if config.prefetch:
-            chunks = chunks.prefetch(-(-config.prefetch // self._steps))
+            chunks = chunks.prefetch(-(-config.prefetch // self.chunk_steps))
         self._chunks = _with_options(chunks, config)
         self.batches = self._chunks.unbatch()
         self._held = [
-            tf.Variable(tf.zeros([self._steps, *spec.shape[1:]], spec.dtype), trainable=False)
+            tf.Variable(tf.zeros([self.chunk_steps, *spec.shape[1:]], spec.dtype), trainable=False)
             for spec in chunks.element_spec
         ]
-        self._used = tf.Variable(self._steps, dtype=tf.int64, trainable=False)
+        self._used = tf.Variable(self.chunk_steps, dtype=tf.int64, trainable=False)
         self.source: Any = None
 
     def start_at(self, step: int) -> None:
         self.source = None
         self._first_step.assign(step)
-        self._used.assign(self._steps)
+        self._used.assign(self.chunk_steps)
         self.source = iter(self._chunks)
 
     def next(self, source: Any) -> Any:
@@ -144,7 +146,7 @@ class ChunkFeed:
             return [tf.constant(0, tf.int64)]
 
         # A loop of at most one turn: the single-threaded executor would hand a `tf.cond` to another thread.
-        (index,) = tf.while_loop(lambda used: used >= self._steps, refill, [self._used.read_value()])
+        (index,) = tf.while_loop(lambda used: used >= self.chunk_steps, refill, [self._used.read_value()])
         self._used.assign(index + 1)
         return tuple(held[index] for held in self._held)
 
@@ -154,6 +156,7 @@ class SyntheticFeed:
 
     source = ()
     buffered_steps = 0
+    chunk_steps = 1
 
     def __init__(self, network: Network, replicas: Replicas) -> None:
         config, task = network.config, network.task
