@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -65,11 +66,23 @@ def line_up(name, options):
         f"oneDNN {word}": entry(python, "keras_fit", name, "best", TF_ENABLE_ONEDNN_OPTS=value)
         for word, value in (("on", "1"), ("off", "0"))
     }
+    dense = not config.onednn
+    if dense:  # small steps may gain from one thread, or from XLA; convolutions on a CPU lose by both
+        one_thread = {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+        sides["best fit"] |= {
+            "one thread": entry(python, "keras_fit", name, "best", **one_thread),
+            "XLA": entry(python, "keras_fit", name, "xla"),
+            "XLA, one thread": entry(python, "keras_fit", name, "xla", **one_thread),
+        }
     if options.torch_python:
         facts = {"classes": task.classes, "channels": task.channels, "multi_label": task.multi_label}
         settings = json.dumps(dataclasses.asdict(config) | facts | {"steps": workload.steps_per_turn})
-        layouts = ("contiguous_format", "channels_last")[: 1 + config.onednn]  # only convolutions care
-        sides["PyTorch"] = {one: entry(options.torch_python, "pytorch", settings, one) for one in layouts}
+        torch = partial(entry, options.torch_python, "pytorch", settings)
+        sides["PyTorch"] = {"plain": torch("contiguous_format")}
+        if dense:
+            sides["PyTorch"]["one thread"] = torch("contiguous_format", OMP_NUM_THREADS="1")
+        else:
+            sides["PyTorch"]["channels last"] = torch("channels_last")
     return sides
 
 

@@ -50,7 +50,8 @@ def main(name, setting):
         optimizer = keras.optimizers.SGD(config.lr, config.momentum)
     else:
         optimizer = {"adam": keras.optimizers.Adam, "rmsprop": keras.optimizers.RMSprop}[config.optimizer](config.lr)
-    model.compile(optimizer, loss, steps_per_execution=1 if setting == "default" else workload.steps_per_turn)
+    steps = 1 if setting == "default" else workload.steps_per_turn
+    model.compile(optimizer, loss, steps_per_execution=steps, jit_compile=setting == "xla" or "auto")
     data = tf.data.Dataset.from_tensors((images, labels)).repeat()
     model.fit(data, epochs=10**6, steps_per_epoch=workload.steps_per_turn, verbose=0, callbacks=[Turns()])
 

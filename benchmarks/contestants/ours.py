@@ -24,14 +24,15 @@ def main(name, mode):
     network = checked_network(job, replicas, channel)
     feed = training_feed(job, network, replicas, channel)
     trainer = Trainer(network, replicas, feed, job.length.lr_drop_steps, job.rules["executor"])
-    feed.start_at(0)
     firsts = itertools.count(0, workload.steps_per_turn)
     counts = operation_counts(trainer) if mode == "synthetic" else {}
-    serve(
-        lambda: trainer.run_block(next(firsts), workload.steps_per_turn),
-        parameters=network.info().parameters,
-        **counts,
-    )
+
+    def run_turn():
+        first = next(firsts)
+        feed.start_at(first)  # with empty buffers, or input made between turns would be free
+        trainer.run_block(first, workload.steps_per_turn)
+
+    serve(run_turn, parameters=network.info().parameters, **counts)
 
 
 if __name__ == "__main__":
