@@ -39,7 +39,7 @@ def validation(result: Result, *, in_full: bool) -> Section:
     notes = []
     if any(cycle.step == result.best_step for cycle in cycles):
         notes.append("* The best by validation: these weights were kept.")
-    limit, examples = result.config.get("eval_examples"), result.data.examples.get("valid")
+    limit, examples = result.config.get("eval_examples"), result.data.examples.valid
     if cycles and limit and examples and limit < examples:
         notes.append(f"Partial: scored on {limit:,} of {examples:,} validation examples.")
     if len(shown) < len(cycles):

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from gpubench.report import style
 from gpubench.report.run import print_repeats, print_run
-from gpubench.result import ClassQuality, DataInfo, Failure, Gate, Inference, Notice, Result, Target
+from gpubench.result import ClassQuality, DataInfo, Examples, Failure, Gate, Inference, Notice, Result, Target
 from tests.made_up import made_up_result
 from tests.report.stored import AWKWARD, made_up_quality, on_gpus, printed, trained_result, words
 
@@ -134,7 +134,7 @@ def test_repeats_show_the_interval_between_processes_and_leave_out_failures():
 
 
 def test_validation_on_a_sample_says_so():
-    result = trained_result(data=DataInfo(name="mnist", examples={"train": 900, "valid": 1000, "test": 100}))
+    result = trained_result(data=DataInfo(name="mnist", examples=Examples(train=900, valid=1000, test=100)))
     assert "validation examples" not in shown(result)
     sampled = structs.replace(result, config={**result.config, "eval_examples": 100})
     assert "Partial: scored on 100 of 1,000 validation examples." in shown(sampled)
