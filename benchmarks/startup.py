@@ -35,7 +35,7 @@ def densenet(shortest):
     ours = time.perf_counter() - began - run["time"]["train_seconds"]
     with ExitStack() as stack:
         began = time.perf_counter()
-        fit = hear(start(stack, sys.executable, "keras_fit", "densenet121", "default"))
+        fit = hear(start(stack, sys.executable, "keras_fit", "densenet121", "first"))
         theirs = time.perf_counter() - began
     return (ours, theirs), (run["resources"]["peak_rss_bytes"] / 1e9, fit["peak_rss_bytes"] / 1e9)
 

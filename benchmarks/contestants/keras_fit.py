@@ -5,6 +5,7 @@ In its favour: no progress bar, no metrics, no weight decay, and one batch that 
 
 import sys
 import time
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -33,7 +34,8 @@ class Turns(keras.callbacks.Callback):
 
 
 def main(name, setting):
-    workload = WORKLOADS[name]
+    """`setting` is "default", "best", "xla", or "first" for turns of a single default step."""
+    workload = replace(WORKLOADS[name], steps_per_turn=1) if setting == "first" else WORKLOADS[name]
     config = workload.plan().config
     task, (family, depth) = task_of(config.dataset, None), models.find(config.model)
     shape = (config.image_size, config.image_size, task.channels)

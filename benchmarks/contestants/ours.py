@@ -1,6 +1,5 @@
 """gpubench's own trainer, set up as a worker sets it up. A turn is one block."""
 
-import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -24,15 +23,21 @@ def main(name, mode):
     network = checked_network(job, replicas, channel)
     feed = training_feed(job, network, replicas, channel)
     trainer = Trainer(network, replicas, feed, job.length.lr_drop_steps, job.rules["executor"])
-    firsts = itertools.count(0, workload.steps_per_turn)
     counts = operation_counts(trainer) if mode == "synthetic" else {}
+    first = -workload.steps_per_turn
 
-    def run_turn():
-        first = next(firsts)
-        feed.start_at(first)  # with empty buffers, or input made between turns would be free
-        trainer.run_block(first, workload.steps_per_turn)
+    def restart():
+        """As after any pause in a real run: the buffers are empty, and filling them is on the clock."""
+        nonlocal first
+        first += workload.steps_per_turn
+        feed.start_at(first)
 
-    serve(run_turn, parameters=network.info().parameters, **counts)
+    serve(
+        lambda: trainer.run_block(first, workload.steps_per_turn),
+        restart,
+        parameters=network.info().parameters,
+        **counts,
+    )
 
 
 if __name__ == "__main__":

@@ -122,8 +122,9 @@ class ChunkFeed:
         selection = Shuffled(len(source.labels), config.seed, config.global_batch_size)
         self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
         chunks = packed.chunks(source, selection, self._first_step)
-        if config.prefetch:
-            chunks = chunks.prefetch(-(-config.prefetch // self.chunk_steps))
+        ahead = -(-config.prefetch // self.chunk_steps) - config.parallel_calls  # each parallel call holds a chunk
+        if ahead > 0:
+            chunks = chunks.prefetch(ahead)
         self._chunks = _with_options(chunks, config)
         self.batches = self._chunks.unbatch()
         self._held = [
