@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.lib.stride_tricks import sliding_window_view
 
 PADDING = 4
+SHIFTED_AT_ONCE = 48  # larger temporaries go back to the system when freed, and cost page faults each time
 CROP_SHARE = 224 / 264
 CENTRE_SHARE = 224 / 256
 LEAST_AREA, LEAST_ASPECT, MOST_ASPECT = 0.05, 0.75, 1.33
@@ -51,20 +53,36 @@ class Framing:
         """Gather, crop and flip a batch of stored pictures."""
         if not self.random:
             return np.asarray(images[rows])
-        stored, side, pad = images.shape[1], self.crop_side(images.shape[1]), self.padding
-        if pad:
-            images, rows = (
-                np.pad(images[rows], [(0, 0), (pad, pad), (pad, pad), (0, 0)]),
-                np.arange(len(rows)),
-            )
+        side, corners = self.crop_side(images.shape[1]), self.corner(images.shape[1], draws).astype(int)
+        if self.padding:
+            shifted, flips = np.asarray(images).take(rows, axis=0), flipped(draws)
+            for start in range(0, len(rows), SHIFTED_AT_ONCE):
+                some = slice(start, start + SHIFTED_AT_ONCE)
+                shifted[some] = _shifted(shifted[some], corners[some], flips[some])
+            return shifted
         # One element per pixel makes a mirrored copy several times faster.
         pixels = np.asarray(images).view(f"V{images.shape[3]}" if images.shape[3] > 1 else np.uint8)[..., 0]
         batch = np.empty((len(rows), side, side), pixels.dtype)
-        corners = self.corner(stored, draws).astype(int).tolist()
-        for index, (row, (top, left), flip) in enumerate(zip(rows.tolist(), corners, flipped(draws), strict=True)):
+        places = zip(rows.tolist(), corners.tolist(), flipped(draws), strict=True)
+        for index, (row, (top, left), flip) in enumerate(places):
             window = pixels[row, top : top + side, left : left + side]
             batch[index] = window[:, ::-1] if flip else window
         return batch.view(np.uint8).reshape(len(rows), side, side, -1)
+
+
+def _shifted(images: np.ndarray, corners: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Pad, crop and flip. These pictures are small, and a loop over them would cost more than the copying."""
+    count, side, _, channels = images.shape
+    padded = np.zeros((count, side + 2 * PADDING, side + 2 * PADDING, channels), np.uint8)
+    padded[:, PADDING:-PADDING, PADDING:-PADDING] = images
+    # With each line as plain bytes, NumPy copies it whole and not pixel by pixel.
+    windows = sliding_window_view(padded.reshape(*padded.shape[:2], -1), (side, side * channels), (1, 2))
+    batch = windows[np.arange(count), corners[:, 0], corners[:, 1] * channels].reshape(images.shape)
+    # Reversing a channel end to end is one quick pass. It also reverses the pictures and their lines, so undo that.
+    pixels = batch[flips].reshape(-1, channels)
+    backwards = np.stack([pixels[::-1, channel] for channel in range(channels)], axis=1)
+    batch[flips] = backwards.reshape(-1, side, side, channels)[::-1, ::-1]
+    return batch
 
 
 def flipped(draws: Any) -> Any:
