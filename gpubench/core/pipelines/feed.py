@@ -88,7 +88,10 @@ class DataFeed:
         in_flight = -(-config.parallel_calls // (config.batch_size * local))
         on_devices = 0 if self._dataset is self.batches else 2 * DEVICE_BUFFER + 1
         self.buffered_steps = config.prefetch + in_flight + on_devices if self._streams else 0
-        self.chunk_steps = packed.steps_per_chunk(source) if config.pipeline == "packed" else 1
+        # A planted delay is paid for each batch, so there a chunk gives no head start.
+        self.chunk_steps = (
+            packed.steps_per_chunk(source) if config.pipeline == "packed" and not config.input_delay else 1
+        )
         self.source: Any = None
 
     def start_at(self, step: int) -> None:
