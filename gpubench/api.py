@@ -30,7 +30,6 @@ from gpubench.errors import (
     unknown_name,
 )
 from gpubench.execution.observer import Observer
-from gpubench.execution.scored_examples import scored_examples
 from gpubench.execution.sweep import estimate
 from gpubench.execution.sweep.plan import open_sweep
 from gpubench.execution.sweep.runner import no_cell_had_its_device
@@ -128,9 +127,7 @@ def compare(
         if files := RunStore(folder).hardware_files(sides):
             before, after = map(hardware_reports.load_report, files)
             return _as_json([compare_reports(before, after, thresholds.rate, strict=strict)])[0]
-        found = compare_sides(
-            *sides, folder, thresholds, strict=strict, warn=observer.warn, read_scored=scored_examples
-        )
+        found = compare_sides(*sides, folder, thresholds, strict=strict, warn=observer.warn)
         return dict(msgspec.json.decode(to_json(found)))
 
 

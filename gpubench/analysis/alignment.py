@@ -5,24 +5,17 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpubench.analysis.history.series import Night, SeriesKey, all_series, grouped, model_file, model_name, nights_of
+from gpubench.analysis.history.series import Series, all_series, grouped, model_file, model_name, nights_of
 from gpubench.analysis.history.strands import alternates, split_by, traits, value_of
 from gpubench.engine_specs import ENGINES
 from gpubench.result import Result
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class Variant(Series):
     """One side's runs of one workload, run in one way."""
 
-    label: str
-    key: SeriesKey
     traits: Sequence[str]  # the sweep axes or settings that tell it from the side's other variants
-    nights: list[Night]
-
-    @cached_property
-    def runs(self) -> list[Result]:
-        return [run for night in self.nights for run in night.runs]
 
     @property
     def sequence_length(self) -> int | None:
@@ -85,12 +78,12 @@ def variants(results: Sequence[Result]) -> list[Variant]:
     found = []
     for series in all_series(results):
         if all(run.cell == night.runs[0].cell for night in series.nights for run in night.runs):
-            found.append(Variant(series.label, series.key, list(series.runs[-1].cell or ()), series.nights))
+            found.append(Variant(series.id, series.label, series.key, series.nights, list(series.runs[-1].cell or ())))
             continue
         for runs in grouped(series.runs, lambda run: json.dumps(run.cell, sort_keys=True)).values():
             cell = runs[0].cell or {}
             label = ", ".join([series.label, *(f"{axis}={value}" for axis, value in cell.items())])
-            found.append(Variant(label, series.key, list(cell), nights_of(runs)))
+            found.append(Variant(series.id, label, series.key, nights_of(runs), list(cell)))
     return found
 
 

@@ -103,15 +103,10 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
 
 def difference(a: Sequence[float], b: Sequence[float]) -> Estimate:
     """Return B's mean minus A's. A side with one sample is assumed to be as noisy as the other."""
-    value, count = mean(b) - mean(a), len(a) + len(b)
-    if len(set(a)) == len(set(b)) == 1:
-        return Estimate(value, None, None, count)
-    if len(a) == 1 or len(b) == 1:
-        many = max(a, b, key=len)
-        margin = t_quantile(_UPPER_QUANTILE, len(many) - 1) * math.sqrt(variance(many) * (1 + 1 / len(many)))
-    else:
-        margin = welch_margin(variance(a), len(a), variance(b), len(b))
-    return Estimate(value, value - margin, value + margin, count)
+    if min(len(a), len(b)) == 1 or len(set(a)) == len(set(b)) == 1:
+        return one_of_many_differences(a, b, tests=1)
+    value, margin = mean(b) - mean(a), welch_margin(variance(a), len(a), variance(b), len(b))
+    return Estimate(value, value - margin, value + margin, len(a) + len(b))
 
 
 def one_of_many_differences(a: Sequence[float], b: Sequence[float], tests: int) -> Estimate:

@@ -7,8 +7,7 @@ from msgspec import structs
 from gpubench.config import RunConfig
 from gpubench.protocol import SCORES_FILE, Job
 from gpubench.result import Gate, Quality
-from gpubench.scoring.by_task import save_outputs, score
-from gpubench.scoring.outputs import Outputs
+from gpubench.scoring.by_task import Outputs, save_outputs, score
 from gpubench.storage.arrays import load_arrays
 from gpubench.storage.cache.packs import read_index
 

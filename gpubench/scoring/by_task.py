@@ -1,6 +1,7 @@
 """Score and store a model's outputs, as its kind of task requires."""
 
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -13,11 +14,25 @@ from gpubench.result import PREDICTIONS_FILE, ROC_FILE, Quality, RocCurves
 from gpubench.scoring.classification import quality
 from gpubench.scoring.classification.predictions import write_predictions
 from gpubench.scoring.classification.scored import ScoredExamples, save_scored
-from gpubench.scoring.outputs import Outputs
 from gpubench.storage.atomic import write_bytes
 
 MOST_COLUMNS = 1000  # of a custom task's outputs. Larger ones, such as images, are no use in a table.
 _LARGEST_EXPONENT = 700  # beyond it, the perplexity fits no float
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's outputs on one split."""
+
+    values: np.ndarray  # a row for each example: logits or predicted values; for language, its mean loss
+    targets: np.ndarray  # for language: how many of each example's tokens count, or empty if all do
+    positions: np.ndarray  # of the examples in their split
+    custom_loss: float | None = None  # the mean of a custom loss
+    index: dict[str, np.ndarray] = field(default_factory=dict)  # the examples' `names` and `groups`, where known
+
+    @property
+    def names(self) -> np.ndarray:
+        return self.index.get("names", self.positions.astype(str))
 
 
 def score(task: Task, outputs: Outputs, split: str, *, intervals: bool = True) -> Quality:
@@ -32,13 +47,14 @@ def score(task: Task, outputs: Outputs, split: str, *, intervals: bool = True) -
         found = Quality(split=split, examples=len(outputs.values))
     if outputs.custom_loss is None:
         return found
-    _check_finite(np.array([outputs.custom_loss]))
+    if not math.isfinite(outputs.custom_loss):
+        raise RunError(f"The custom loss is not finite. {quality.DIVERGED}")
     return structs.replace(found, loss=outputs.custom_loss)
 
 
 def _language_quality(outputs: Outputs, split: str) -> Quality:
     """Return the loss in nats per token. Each window's mean loss is weighted by its number of scored tokens."""
-    _check_finite(outputs.values)
+    quality.check_finite(outputs.values)
     tokens = outputs.targets if len(outputs.targets) else None
     if tokens is not None and not tokens.any():
         raise DataError(f"Every target of the {split} part is {IGNORED}, so there is nothing to score.")
@@ -49,7 +65,7 @@ def _language_quality(outputs: Outputs, split: str) -> Quality:
 
 def _regression_quality(task: Task, outputs: Outputs, split: str) -> Quality:
     """Return the errors over all values, and the mean R² of the columns. A constant column leaves R² undefined."""
-    _check_finite(outputs.values)
+    quality.check_finite(outputs.values)
     targets = outputs.targets.astype(np.float64)
     errors = outputs.values - targets
     squared, mae = np.square(errors).mean(axis=0), float(np.abs(errors).mean())
@@ -61,14 +77,6 @@ def _regression_quality(task: Task, outputs: Outputs, split: str) -> Quality:
         loss=mae if task.loss == "absolute" else float(squared.mean()),
         metrics={"mae": mae, "rmse": float(np.sqrt(squared.mean())), "r2": r2},
     )
-
-
-def _check_finite(values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(
-            "The model's outputs, or their loss, are not finite. Training may have diverged: try a lower --lr, or "
-            "--precision fp32."
-        )
 
 
 def save_outputs(task: Task, outputs: Outputs, folder: Path) -> None:

@@ -13,7 +13,7 @@ from gpubench.dataset_info import IGNORED
 from gpubench.errors import DataError, RunError
 from gpubench.protocol import Job, Phase
 from gpubench.result import Inference
-from gpubench.scoring.outputs import Outputs
+from gpubench.scoring.by_task import Outputs
 from gpubench.worker.batches.custom_pipeline import CustomPipeline, fed_targets
 from gpubench.worker.batches.selection import InOrder, scored_positions
 from gpubench.worker.batches.source import open_source, synthetic_batch

@@ -7,7 +7,6 @@ from typing import cast
 import numpy as np
 from msgspec import structs
 
-from gpubench.analysis.validation import add_cycle
 from gpubench.metrics import METRICS, merit, metric_value
 from gpubench.protocol import Cycle, Job, Phase, Record
 from gpubench.result import Block, Target, Validation
@@ -29,6 +28,8 @@ from gpubench.worker.evaluator import evaluator
 from gpubench.worker.own_work import OwnWork
 from gpubench.worker.schedule import rate_at
 from gpubench.worker.tensorboard_log import FOLDER, TensorBoardLog
+
+MOST_CYCLES = 256  # of validation in a result: enough for every epoch of the longest preset
 
 
 class TrainingWork:
@@ -152,3 +153,16 @@ class TrainingWork:
                 "order than an uninterrupted one.",
             )
         return checkpoint.record
+
+
+def add_cycle(cycles: list[Validation], cycle: Validation, metric: str, limit: int = MOST_CYCLES) -> list[Validation]:
+    """Return `cycles` plus `cycle`.
+
+    Past `limit`, drop the one with the nearest neighbours, but never the first, the last or the best.
+    """
+    cycles = [*cycles, cycle]
+    if len(cycles) > limit:
+        best = max(range(len(cycles)), key=lambda index: merit(cycles[index], metric))
+        spare = (index for index in range(1, len(cycles) - 1) if index != best)
+        del cycles[min(spare, key=lambda index: cycles[index + 1].step - cycles[index - 1].step)]
+    return cycles

@@ -45,7 +45,7 @@ def test_markdown_opens_with_the_verdict_and_has_the_table(judged):
     assert found.exit_code == 3
     assert lines[0].startswith("## Failed: ")
     assert "slower" in lines[0]
-    assert any(line.startswith("| ") and "| slower" in line and "| 800" in line for line in lines)
+    assert any(line.startswith("| ") and "| slower" in line.lower() and "| 800" in line for line in lines)
 
 
 def test_a_tag_stays_text(judged):

@@ -113,8 +113,8 @@ def test_a_loss_gate_has_a_maximum(capsys):
 
 def test_repeats_of_a_language_model_are_in_tokens():
     text = words(printed(print_repeats, [language_result(1000, 2.0), language_result(4000, 3.0)]))
-    assert "128,000 tokens/s, 2,000 examples/s (geometric mean)" in text
-    assert "Loss 2.5000 (mean; from 2.0000 to 3.0000)" in text
+    assert "128,000 tokens/s (geometric mean, 2,000 examples/s;" in text
+    assert "Loss 2.5000 (mean; from 2.0000 to 3.0000, on " in text
     assert "2 0 256,000 3.0000" in text
 
 

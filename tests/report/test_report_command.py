@@ -120,7 +120,7 @@ def test_stored_errors_and_warnings_are_part_of_the_report(runs, kind):
 
 def test_the_history_gives_the_verdict_and_honours_an_accepted_baseline(runs):
     stored = nightly(runs, [1000, 1010, 990] * 4 + [700])
-    assert "13 700 -30.0% SLOWER" in words(report().stdout)
+    assert "SLOWER 700 -30.0% 13" in words(report().stdout)
     assert {"noise band", "regression"} <= set(Page().drawn)
     add_marks(runs, [Mark(action="accept", series=all_series(stored)[0].id, night=stored[-1].started_at)])
     assert "SLOWER" not in report().stdout
@@ -227,7 +227,7 @@ def test_a_run_is_running_only_while_it_lives(runs):
     nightly(runs, [1000.0] * 6 + [500.0])
     newest = store(runs, made_up_result(tag="nightly", status="running", throughput=None), 7)
     with FileLock(Path(newest.run_dir, ".lock")):
-        assert "500 -50.0% SLOWER" in words(report().stdout)
+        assert "SLOWER 500 -50.0%" in words(report().stdout)
         assert json.loads(report(newest.id, "--json").stdout)["status"] == "running"
     for target in (newest.id, newest.group, runs):
         shown = json.loads(report(target, "--json").stdout.splitlines()[-1])

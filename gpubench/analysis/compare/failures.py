@@ -1,136 +1,116 @@
-"""Explain a comparison's outcome: falls in quality, the failures of --strict, and what is undecided."""
+"""Find what speaks against B in a pair: falls in quality, the failures of --strict, and what is undecided."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from gpubench.analysis.alignment import Variant
 from gpubench.analysis.compare.verdicts import Comparison
 from gpubench.analysis.history.differences import mixed
-from gpubench.analysis.history.quality_figure import class_aucs_by_seed, quality_figures, quality_verdict
+from gpubench.analysis.history.quality_figure import ScoreKind, newest_of_each_seed, quality_figures, quality_verdict
 from gpubench.analysis.history.series import model_name
 from gpubench.analysis.rates import Estimate, one_of_many_differences
 from gpubench.config import SETTINGS
 from gpubench.options import Thresholds
 from gpubench.scoring.classification.paired import AucChange
 
+# "worse" fails a comparison. A "drop" that noise could explain, and what B is "lacking", fail only --strict.
+# A "doubt" leaves it undecided.
+Level = Literal["worse", "drop", "lacking", "doubt"]
+_Found = Iterator[tuple[Level, str]]
 
-class Drop(NamedTuple):
-    """A figure that is worse in B by more than its threshold."""
 
+class Concern(NamedTuple):
+    level: Level
     sentence: str
-    proven: bool  # noise does not explain it
 
 
-def _is_proven(over_seeds: Estimate | None, paired: AucChange | None) -> bool:
+def concerns_of(pair: Comparison, thresholds: Thresholds) -> list[Concern]:
+    found = [*_of_throughput(pair, thresholds.rate), *_of_scores(pair, thresholds.quality)]
+    found += [*_of_classes(pair, thresholds.quality), *_of_runs(pair)]
+    return [Concern(level, f"{text}: {pair.b.label}.") for level, text in found]
+
+
+def _of_throughput(pair: Comparison, threshold: float) -> _Found:
+    if pair.verdict == "no-rate" and not (pair.quality or pair.paired):
+        yield "doubt", "There is no throughput to compare"
+    if pair.verdict == "inconclusive" and pair.ratio:
+        yield "doubt", "Throughput is inconclusive"
+        if pair.ratio.value < 1 - threshold:
+            interval = "no interval" if pair.ratio.low is None else "an interval too wide to rule that out"
+            yield "drop", f"Throughput fell {1 - pair.ratio.value:.1%}, with {interval}"
+
+
+def _is_proven(over_seeds: Estimate, paired: AucChange | None) -> bool:
     """Return whether a drop exceeds the noise between seeds, or with one seed a side, fails the paired test.
 
     Seeds come first, because the paired test often tells two seeds of one recipe apart.
     """
-    if paired and (over_seeds is None or over_seeds.low is None):
+    if paired and over_seeds.low is None:
         return paired.verdict == "worse"
-    return over_seeds is not None and over_seeds.margin is not None and abs(over_seeds.value) > over_seeds.margin
+    return over_seeds.margin is not None and abs(over_seeds.value) > over_seeds.margin
 
 
-def score_drops(pair: Comparison, threshold: float) -> Iterator[Drop]:
+def _of_scores(pair: Comparison, threshold: float) -> _Found:
     paired = pair.paired.mean if pair.paired else None
+    by_seeds = not paired or any(quality.change.low is not None for quality in pair.quality)
     for quality in pair.quality:
         if quality_verdict(quality.scoring.metric, [quality.a], [quality.b], threshold, margin=0.0) == "worse":
+            proven = _is_proven(quality.change, paired) if paired else quality.verdict == "worse"
             moved = "rose" if quality.change.value > 0 else "fell"
-            sentence = f"The {quality.scoring} {moved} by {abs(quality.change.value):.4f}: {pair.b.label}."
-            yield Drop(sentence, _is_proven(quality.change, paired) if paired else quality.verdict == "worse")
-    if not pair.quality and paired and paired.change and paired.change < -threshold:
-        yield Drop(f"The mean AUC fell by {-paired.change:.4f}: {pair.b.label}.", _is_proven(None, paired))
+            yield "worse" if proven else "drop", f"The {quality.scoring} {moved} by {abs(quality.change.value):.4f}"
+        if by_seeds and quality.verdict == "inconclusive":
+            yield "doubt", f"The {quality.scoring} is inconclusive"
+    if paired and not pair.quality and paired.change and paired.change < -threshold:
+        yield "worse" if paired.verdict == "worse" else "drop", f"The mean AUC fell by {-paired.change:.4f}"
+    if paired and not by_seeds and (paired.low is None or paired.low < -threshold):
+        yield "doubt", "The mean AUC may be worse"
+    in_a, in_b = quality_figures(pair.a.runs), quality_figures(pair.b.runs)
+    if (in_a or in_b) and not (pair.quality or paired):
+        yield "doubt", "Quality is not compared"
+    yield from (("lacking", f"B lacks the {scoring}") for scoring in in_a if scoring not in in_b)
 
 
-def _class_fell(name: str, change: float, pair: Comparison) -> str:
-    return f"The AUC of {name} fell by {-change:.4f}: {pair.b.label}."
+def _class_aucs(side: Variant, scoring: ScoreKind | None) -> dict[str, list[float]]:
+    """Return each class's AUC, one for each seed."""
+    aucs: dict[str, list[float]] = {}
+    for run in newest_of_each_seed(side.runs, scoring):
+        for entry in run.quality.classes if run.quality else ():
+            if entry.auc is not None:
+                aucs.setdefault(entry.name, []).append(entry.auc)
+    return aucs
 
 
-def class_drops(pair: Comparison, threshold: float) -> Iterator[Drop]:
+def _of_classes(pair: Comparison, threshold: float) -> _Found:
     """Yield the classes whose AUC fell, worst first."""
-    paired = pair.paired.classes if pair.paired else {}
+    paired, unproven = pair.paired.classes if pair.paired else {}, 0
     # Sides with a paired test scored the same examples, whatever each calls its data.
     scorings = [None] if paired else [quality.scoring for quality in pair.quality]
     for scoring in scorings:
-        in_a, in_b = (class_aucs_by_seed(side.runs, scoring) for side in (pair.a, pair.b))
+        in_a, in_b = _class_aucs(pair.a, scoring), _class_aucs(pair.b, scoring)
         shared = [name for name in in_a if name in in_b]
         changes = {name: one_of_many_differences(in_a[name], in_b[name], len(shared)) for name in shared}
-        for name, change in sorted(changes.items(), key=lambda item: item[1].value):
-            if change.value < -threshold:
-                yield Drop(_class_fell(name, change.value, pair), _is_proven(change, paired.get(name)))
+        for name in sorted(shared, key=lambda name: changes[name].value):
+            if changes[name].value >= -threshold:
+                break
+            proven = _is_proven(changes[name], paired.get(name))
+            unproven += not proven
+            # With few seeds their interval is wide, so the paired test alone is enough for --strict.
+            if proven or (name in paired and paired[name].verdict == "worse"):
+                yield "worse" if proven else "drop", f"The AUC of {name} fell by {-changes[name].value:.4f}"
+    if unproven:
+        classes = "One class" if unproven == 1 else f"{unproven:,} classes"
+        yield "doubt", f"{classes} fell in AUC, but noise could explain it"
 
 
-def worse_quality(compared: Sequence[Comparison], thresholds: Thresholds) -> list[str]:
-    """Return the scores, and the classes, that are truly worse in B."""
-    return [
-        drop.sentence
-        for pair in compared
-        for drops in (score_drops, class_drops)
-        for drop in drops(pair, thresholds.quality)
-        if drop.proven
-    ]
-
-
-def unproven_drops(compared: Sequence[Comparison], thresholds: Thresholds) -> list[str]:
-    """Return the rates and scores that fell past their threshold where noise could explain it."""
-    found = []
-    for pair in compared:
-        if pair.verdict == "inconclusive" and pair.ratio and pair.ratio.value < 1 - thresholds.rate:
-            interval = "no interval" if pair.ratio.low is None else "an interval too wide to rule that out"
-            found.append(f"Throughput fell {1 - pair.ratio.value:.1%}, with {interval}: {pair.b.label}.")
-        found += [drop.sentence for drop in score_drops(pair, thresholds.quality) if not drop.proven]
-    return found
-
-
-def _same_subject(a: Variant, b: Variant) -> bool:
-    """Return whether both ran one model on one data set in one mode. A custom model may be edited or renamed."""
-    in_a, in_b = a.key.workload, b.key.workload
-    same_model = in_a.model == in_b.model or model_name(a.runs[-1]) == model_name(b.runs[-1])
-    return same_model and (in_a.mode, in_a.dataset) == (in_b.mode, in_b.dataset)
-
-
-def strict_failures(compared: Sequence[Comparison], lost: Sequence[Variant], thresholds: Thresholds) -> list[str]:
-    """Return the failures of `--strict`: a workload or score that B lacks, and drops, proven or not."""
-    found = [f"B lacks {variant.label}." for variant in lost]
-    for pair in compared:
-        if not _same_subject(pair.a, pair.b):
-            found.append(f"B lacks {pair.a.label}.")
-        in_b = quality_figures(pair.b.runs)
-        found += [f"B lacks the {kind}: {pair.b.label}." for kind in quality_figures(pair.a.runs) if kind not in in_b]
-        # With few seeds their interval is wide, so the paired test alone is enough here.
-        found += [
-            _class_fell(name, auc.change, pair)
-            for name, auc in (pair.paired.classes if pair.paired else {}).items()
-            if auc.verdict == "worse" and auc.change and auc.change < -thresholds.quality
-        ]
-    return list(dict.fromkeys([*found, *unproven_drops(compared, thresholds), *worse_quality(compared, thresholds)]))
-
-
-def _quality_doubts(pair: Comparison, threshold: float) -> Iterator[str]:
-    seeds_vary = any(quality.change.low is not None for quality in pair.quality)
-    if pair.paired and not seeds_vary:
-        if pair.paired.mean.low is None or pair.paired.mean.low < -threshold:
-            yield "The mean AUC may be worse"
-    else:
-        yield from (f"The {item.scoring} is inconclusive" for item in pair.quality if item.verdict == "inconclusive")
-    if pair.quality_note:
-        yield "Quality is not compared"
-    if unproven := sum(not drop.proven for drop in class_drops(pair, threshold)):
-        yield f"{'One class' if unproven == 1 else f'{unproven:,} classes'} fell in AUC, but noise could explain it"
-
-
-def doubts(compared: Sequence[Comparison], lost: Sequence[Variant], thresholds: Thresholds) -> list[str]:
-    """Return the reasons for which a comparison without failures is undecided."""
-    found = [f"B lacks {variant.label}." for variant in lost]
-    for pair in compared:
-        sentences = list(_quality_doubts(pair, thresholds.quality))
-        if pair.verdict == "inconclusive" or (pair.verdict == "no-rate" and not (pair.quality or pair.paired)):
-            sentences.insert(0, "Throughput is inconclusive" if pair.ratio else "There is no throughput to compare")
-        if any(run.status == "failed" for night in pair.b.nights for run in night.final_runs):
-            sentences.append("Some of B's runs failed")  # those that are left may overstate it
-        for name, side in (("A", pair.a), ("B", pair.b)):
-            unlike = mixed([run for run in side.runs if run.status == "ok"]).keys() & SETTINGS.keys()
-            if settings := sorted(unlike - {"model", "data_dir"}):  # paths, which follow the checkout
-                sentences.append(f"{name} averages runs that differ in {', '.join(settings)}")
-        found += [f"{doubt}: {pair.b.label}." for doubt in sentences]
-    return found
+def _of_runs(pair: Comparison) -> _Found:
+    """Yield what makes the sides' runs unfit to compare. A custom model may be edited or renamed."""
+    in_a, in_b = pair.a.key.workload, pair.b.key.workload
+    same_model = in_a.model == in_b.model or model_name(pair.a.runs[-1]) == model_name(pair.b.runs[-1])
+    if not same_model or (in_a.mode, in_a.dataset) != (in_b.mode, in_b.dataset):
+        yield "lacking", f"B lacks {pair.a.label}, and has another workload"
+    if any(run.status == "failed" for night in pair.b.nights for run in night.final_runs):
+        yield "doubt", "Some of B's runs failed"  # those that are left may overstate it
+    for name, side in (("A", pair.a), ("B", pair.b)):
+        unlike = mixed([run for run in side.runs if run.status == "ok"]).keys() & SETTINGS.keys()
+        if settings := sorted(unlike - {"model", "data_dir"}):  # paths, which follow the checkout
+            yield "doubt", f"{name} averages runs that differ in {', '.join(settings)}"

@@ -1,36 +1,53 @@
 """Compare two named sets of stored runs, workload by workload, for `gpubench compare` and `api.compare`."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpubench.analysis.alignment import Variant, match, variants
-from gpubench.analysis.compare.failures import doubts, strict_failures, worse_quality
-from gpubench.analysis.compare.verdicts import Compared, Comparison, PairedAucs, compare
-from gpubench.analysis.history.quality_figure import randomness_key
-from gpubench.errors import DataError, UsageError
+from gpubench.analysis.alignment import Matches, Variant, match, variants
+from gpubench.analysis.compare.failures import Level, concerns_of
+from gpubench.analysis.compare.verdicts import Comparison, PairedAucs, compare
+from gpubench.analysis.history.quality_figure import newest_of_each_seed
+from gpubench.errors import EXIT_FAILED, EXIT_GATE, DataError, UsageError
 from gpubench.options import Thresholds
 from gpubench.result import Result
 from gpubench.scoring.classification.paired import paired_test
-from gpubench.scoring.classification.scored import ScoredExamples
+from gpubench.scoring.classification.scored import scored_by
 from gpubench.storage.runs.store import RunStore
 
 MOST_PAIRED_RUNS = 10  # of a side; each one's scores are read and ranked
-ReadScored = Callable[[Result], ScoredExamples]
+
+
+class Compared(NamedTuple):
+    """All that `compare` found."""
+
+    comparisons: list[Comparison]
+    matches: Matches
+    worse: list[str]  # the scores and classes that are truly worse
+    drops: list[str]  # the rates and scores that fell past their threshold, where noise could explain it
+    strict_failures: list[str]  # empty without --strict
+    doubts: list[str]  # what could not be decided
+    thresholds: Thresholds
+    inputs: list[Path]  # the files and folders that were named
+    skipped: list[str]  # a message for each result that could not be read
+
+    @property
+    def exit_code(self) -> int:
+        found = {comparison.verdict for comparison in self.comparisons}
+        if "failed" in found:
+            return EXIT_FAILED
+        return EXIT_GATE if "slower" in found or self.worse or self.strict_failures else 0
+
+    @property
+    def outcome(self) -> Literal["passed", "undecided", "failed"]:
+        return "failed" if self.exit_code else "undecided" if self.doubts else "passed"
 
 
 def compare_sides(
-    a: str,
-    b: str,
-    runs_dir: Path,
-    thresholds: Thresholds,
-    *,
-    strict: bool,
-    warn: Callable[[str], None],
-    read_scored: ReadScored,
+    a: str, b: str, runs_dir: Path, thresholds: Thresholds, *, strict: bool, warn: Callable[[str], None]
 ) -> Compared:
     """Pair the workloads of the runs that `a` and `b` name, and compare each pair."""
     store = RunStore(runs_dir)
@@ -47,20 +64,25 @@ def compare_sides(
         warn(unsound[-1])
     matches = match(variants(a_runs), variants(b_runs))
     if not matches.pairs:
-        a_has, b_has = (
-            "\n".join(f"  {variant.label}" for variant in side) for side in (matches.only_a, matches.only_b)
-        )
+        a_has, b_has = ("\n".join(f"  {each.label}" for each in side) for side in (matches.only_a, matches.only_b))
         raise UsageError(
             f"No workload of A pairs with exactly one of B.\nA has:\n{a_has}\nB has:\n{b_has}\n"
             "Name a run or a group with one workload on each side."
         )
-    comparisons = [with_paired_aucs(compare(*pair, thresholds), read_scored) for pair in matches.pairs]
+    comparisons = [_compare_pair(*pair, thresholds) for pair in matches.pairs]
+    concerns = [concern for pair in comparisons for concern in concerns_of(pair, thresholds)]
+    lost = [f"B lacks {variant.label}." for variant in matches.only_a]
+
+    def sentences(*levels: Level) -> list[str]:
+        return [sentence for level, sentence in concerns if level in levels]
+
     return Compared(
         comparisons=comparisons,
         matches=matches,
-        worse=worse_quality(comparisons, thresholds),
-        strict_failures=strict_failures(comparisons, matches.only_a, thresholds) if strict else [],
-        doubts=[*unsound, *doubts(comparisons, matches.only_a, thresholds)],
+        worse=sentences("worse"),
+        drops=sentences("drop"),
+        strict_failures=[*lost, *sentences("lacking", "drop", "worse")] if strict else [],
+        doubts=[*unsound, *lost, *sentences("doubt")],
         thresholds=thresholds,
         inputs=[*in_a.paths, *in_b.paths],
         skipped=list(dict.fromkeys([*in_a.skipped, *in_b.skipped])),
@@ -72,32 +94,27 @@ def _without(side: list[Result], other: list[Result]) -> list[Result]:
     return [run for run in side if (run.id, os.path.realpath(run.run_dir)) not in taken]
 
 
-def with_paired_aucs(comparison: Comparison, read: ReadScored) -> Comparison:
-    """Return the comparison with its paired test, or with a note on why it has none. Other tasks get neither."""
-    a_runs, b_runs = _multi_label_runs(comparison.a), _multi_label_runs(comparison.b)
-    if not (a_runs and b_runs):
-        return comparison
+def _compare_pair(a: Variant, b: Variant, thresholds: Thresholds) -> Comparison:
+    """Compare a pair. Multi-label runs get a paired test, or a note on why they have none."""
     try:
-        paired = _paired_test(a_runs, b_runs, read)
+        return compare(a, b, thresholds, _paired_test(a, b))
     except UsageError as error:
-        return replace(comparison, notes=[*comparison.notes, f"No paired test of the AUCs: {error}"])
-    return replace(comparison, paired=paired, quality_note=None)
+        comparison = compare(a, b, thresholds)
+        comparison.notes.append(f"No paired test of the AUCs: {error}")
+        return comparison
 
 
-def _multi_label_runs(side: Variant) -> list[Result]:
-    """Return the newest run of each seed, of those that scored as many examples as the side's newest did."""
-    runs = [
-        (run, run.quality.examples)
-        for run in side.runs
-        if run.status == "ok" and run.data.multi_label and run.quality and run.quality.mean_auc is not None
-    ]
-    newest = {randomness_key(run): run for run, examples in runs if examples == runs[-1][1]}
-    return sorted(newest.values(), key=lambda run: run.started_at)[-MOST_PAIRED_RUNS:]
+def _paired_runs(side: Variant) -> list[Result]:
+    runs = [run for run in side.runs if run.data.multi_label and run.quality and run.quality.mean_auc is not None]
+    return newest_of_each_seed(runs)[-MOST_PAIRED_RUNS:]
 
 
-def _paired_test(a_runs: Sequence[Result], b_runs: Sequence[Result], read: ReadScored) -> PairedAucs:
+def _paired_test(a: Variant, b: Variant) -> PairedAucs | None:
+    a_runs, b_runs = _paired_runs(a), _paired_runs(b)
+    if not (a_runs and b_runs):
+        return None
     runs = [*a_runs, *b_runs]
-    scored = [read(run).by_name() for run in runs]
+    scored = list(map(scored_by, runs))
     first, classes = scored[0], runs[0].data.classes
     for run, other in zip(runs, scored, strict=True):
         if not np.array_equal(other.names, first.names):

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from gpubench.analysis.alignment import Matches, Variant
+from gpubench.analysis.alignment import Variant
 from gpubench.analysis.history.differences import Difference, differences, likely_cause, mixed
 from gpubench.analysis.history.quality_figure import ScoreKind, quality_by_seed, quality_figures, quality_verdict
 from gpubench.analysis.history.series import samples, warnings_of
@@ -22,7 +21,7 @@ from gpubench.analysis.rates import (
     welch_margin,
     wilson_interval,
 )
-from gpubench.errors import EXIT_FAILED, EXIT_GATE, first_few
+from gpubench.errors import first_few
 from gpubench.options import Thresholds
 from gpubench.scoring.classification.paired import AucChange
 
@@ -55,7 +54,7 @@ class PairedAucs:
     classes: dict[str, AucChange]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     a: Variant
     b: Variant
@@ -68,38 +67,9 @@ class Comparison:
     quality: list[QualityChange]
     differences: list[Difference]
     notes: list[str]
-    caveats: list[str]  # what was left out or pooled
+    caveats: list[str]  # those of the notes that say what was left out or pooled
     cause: str | None  # a change in gpubench itself that may explain the new throughput
-    quality_note: str | None  # why quality is not compared
-    paired: PairedAucs | None = None
-
-    @property
-    def all_notes(self) -> list[str]:
-        return [*self.notes, *filter(None, [self.quality_note])]
-
-
-class Compared(NamedTuple):
-    """All that `compare` found."""
-
-    comparisons: list[Comparison]
-    matches: Matches
-    worse: list[str]  # the scores and classes that are truly worse
-    strict_failures: list[str]  # empty without --strict
-    doubts: list[str]  # what could not be decided
-    thresholds: Thresholds
-    inputs: list[Path]  # the files and folders that were named
-    skipped: list[str]  # a message for each result that could not be read
-
-    @property
-    def exit_code(self) -> int:
-        found = {comparison.verdict for comparison in self.comparisons}
-        if "failed" in found:
-            return EXIT_FAILED
-        return EXIT_GATE if "slower" in found or self.worse or self.strict_failures else 0
-
-    @property
-    def outcome(self) -> Literal["passed", "undecided", "failed"]:
-        return "failed" if self.exit_code else "undecided" if self.doubts else "passed"
+    paired: PairedAucs | None
 
 
 def _repeats_needed(a: Sequence[float], b: Sequence[float], below: float, above: float) -> int | None:
@@ -153,11 +123,13 @@ def _caveats(name: str, side: Variant) -> list[str]:
     return found
 
 
-def _notes(a: Variant, b: Variant) -> Iterator[str]:
+def _notes(a: Variant, b: Variant, obstacle: str | None) -> Iterator[str]:
     for name, side in (("A", a), ("B", b)):
         yield from (f"{name} warned: {text}" for text in warnings_of(run for run in side.runs if run.status == "ok"))
     if (a.runs[0].mode == "eval") != (b.runs[0].mode == "eval"):
         yield "One side is an eval run, whose throughput is of inference, not of training."
+    if obstacle:
+        yield f"Quality is not compared: {obstacle}."
 
 
 def _comparable_scores(a: Variant, b: Variant) -> tuple[list[ScoreKind], str | None]:
@@ -173,7 +145,7 @@ def _comparable_scores(a: Variant, b: Variant) -> tuple[list[ScoreKind], str | N
     return shared, None if shared else "the losses differ in their function, tokenizer or sequence length"
 
 
-def compare(a: Variant, b: Variant, thresholds: Thresholds) -> Comparison:
+def compare(a: Variant, b: Variant, thresholds: Thresholds, paired: PairedAucs | None = None) -> Comparison:
     """Compare B's throughput and quality with A's.
 
     A sample is a group if either side has several, because repeats share their day's conditions. Otherwise it is a run.
@@ -201,8 +173,8 @@ def compare(a: Variant, b: Variant, thresholds: Thresholds) -> Comparison:
         repeats_needed=repeats,
         quality=[_quality(scoring, in_a[scoring], in_b[scoring], thresholds.quality) for scoring in scorings],
         differences=changes,
-        notes=[*caveats, *_notes(a, b)],
+        notes=[*caveats, *_notes(a, b, None if paired else obstacle)],
         caveats=caveats,
         cause=likely_cause(changes) if change and abs(change.value - 1) > thresholds.rate else None,
-        quality_note=obstacle and f"Quality is not compared: {obstacle}.",
+        paired=paired,
     )

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from msgspec import structs
 
+from gpubench.analysis.history import replaced_series
 from gpubench.analysis.history.judgement import (
     ENDED,
     TROUBLE,
@@ -15,25 +16,14 @@ from gpubench.analysis.history.judgement import (
     changes_between,
     judge_series,
 )
-from gpubench.analysis.history.replaced_series import (
-    families,
-    is_broken_edit,
-    is_past_outage,
-    is_stand_in,
-    is_superseded,
-    predecessors,
-    replacements,
-)
-from gpubench.analysis.history.series import ONE_NIGHT, Series, all_series, devices_label, nights_of
-from gpubench.analysis.history.trend import trend
+from gpubench.analysis.history.series import ONE_NIGHT, Series, all_series, nights_of
+from gpubench.analysis.history.trend import JudgedNight, trend
 from gpubench.config import as_flags
 from gpubench.errors import EXIT_USAGE, UsageError, exit_code_of, first_few
 from gpubench.machine_info import Resources
 from gpubench.result import Notice
 from gpubench.storage.runs.baseline_marks import Mark
 from gpubench.storage.runs.history import CLOCK_SKEW, History, Unreadable, up_to
-
-_RUNNING = Notice("running", "A group is running now, and will be judged when it ends.")
 
 
 @dataclass(frozen=True)
@@ -59,56 +49,59 @@ class CheckResult:
         return "failed" if not self.passed else "undecided" if undecided else "passed"
 
 
-def _with(judgement: Judgement, *caveats: Notice) -> Judgement:
-    return replace(judgement, caveats=[*judgement.caveats, *caveats])
-
-
 def _judge_in_family(
-    series: Series, family: Sequence[Series], marks: Sequence[Mark], rules: Rules, now: datetime
+    series: Series, family: Sequence[Series], all_marks: Sequence[Mark], rules: Rules, now: datetime
 ) -> Judgement:
     """Judge a series. It inherits its predecessors' marks, and their nights until it has enough for a baseline.
 
     gpubench picks a fast recipe automatically, so one that is slower than its predecessor fails until accepted.
     """
-    if is_superseded(series, family):
-        past = trend(series, marks, rules.thresholds)
-        return Judgement(series, "retired" if past.retired else "superseded", past)
-    older, replaced = predecessors(series, family), series.replaced_defaults
+    marks = [mark for mark in all_marks if mark.series == series.id]
+    retired = marks and marks[-1].action == "retire" and not marks[-1].restarts(series.nights[-1].started_at)
+    if retired or replaced_series.is_superseded(series, family):
+        return Judgement(series, "retired" if retired else "superseded", trend(series.nights, marks, rules.thresholds))
+    older, replaced = replaced_series.predecessors(series, family), series.replaced_defaults
     ends = {predecessor.id: predecessor.nights[-1].started_at for predecessor in older}
-    marks = [
-        *(structs.replace(mark, series=series.id) for mark in marks if mark.night <= ends.get(mark.series, "")),
-        *marks,
-    ]
+    marks += [mark for mark in all_marks if mark.night <= ends.get(mark.series, "")]
     alone = judge_series(series, series.nights, marks, rules, now)
-    has_baseline = any(finding.baseline is not None for row in alone.rows for finding in row.findings)
+    has_baseline = any(finding.baseline is not None for row in alone.rows for finding in row.point.findings)
     if not older or (has_baseline and not replaced):
         return alone
-    inherited, caveats = [run for predecessor in older for run in predecessor.runs], []
+    inherited = [run for predecessor in older for run in predecessor.runs]
     if replaced:
         inherited = [structs.replace(run, resources=Resources()) for run in inherited]  # memory follows the batch
+    pooled = judge_series(series, nights_of([*inherited, *series.runs]), marks, rules, now)
+    if replaced:
         message = (
             f"`synthetic --model` takes the model's fast recipe on GPUs, so this series follows {older[0].id}, whose "
             f"throughput it must reach. To keep the preset's settings, add {as_flags(replaced)}."
         )
-        caveats.append(Notice("default-changed", message))
-    pooled = judge_series(series, nights_of([*inherited, *series.runs]), marks, rules, now)
-    if has_baseline and (alone.verdict in TROUBLE or pooled.verdict != "slower"):
-        return alone
-    return _with(pooled, *caveats)
+        pooled.caveats.append(Notice("default-changed", message))
+    return alone if has_baseline and (alone.verdict in TROUBLE or pooled.verdict != "slower") else pooled
 
 
-def _note_new_series(judgement: Judgement, family: Sequence[Judgement]) -> Judgement:
-    """Add a caveat if the series has no baseline because its data or devices changed, and name its forerunner."""
-    began = judgement.series.nights[0].started_at
-    judged = [other.series for other in family if other.verdict not in ENDED and other.change is not None]
-    ended = [series for series in judged if series.nights[-1].started_at < began]
-    if judgement.verdict != "inconclusive" or not ended:
-        return judgement
-    before = max(ended, key=lambda series: series.nights[-1].started_at)
-    then, now = before.key.hashed_fields(), judgement.series.key.hashed_fields()
-    names = [name for name in then if then[name] != now[name]]
-    message = f"It is not judged against {before.id}, which ran this workload before it. They differ in: "
-    return _with(judgement, Notice("new-series", f"{message}{', '.join(names)}."))
+def _fail_lost_gpus(active: Sequence[Judgement], family: Sequence[Series]) -> None:
+    """Give "fewer-gpus" to each series that has stopped for want of GPUs, and to those that stand in for it."""
+    by_id = {judgement.series.id: judgement for judgement in active}
+    for lost in (judgement.series for judgement in active):
+        remaining = [series for series in replaced_series.replacements(lost, family) if series.id in by_id]
+        if not remaining:
+            continue
+        before = next((night for night in reversed(lost.nights) if night.ok), lost.nights[-1])
+        for series in (lost, *(other for other in remaining if replaced_series.is_stand_in(other, lost))):
+            judgement = by_id[series.id]
+            judgement.verdict, judgement.lost, judgement.remaining = "fewer-gpus", lost, remaining
+            judgement.last_good, judgement.changes = before, changes_between(before, remaining[0].nights[-1])
+
+
+def _note_new_series(active: Sequence[Judgement]) -> None:
+    """Add a caveat to each series that has no baseline because its data or devices changed."""
+    guarded = [judged.series for judged in active if judged.point.throughput and judged.point.throughput.baseline]
+    for judgement in active:
+        ended = [series.id for series in guarded if series.nights[-1].time < judgement.series.nights[0].time]
+        if judgement.verdict == "inconclusive" and ended:
+            message = f"It is not judged against {first_few(ended)}, which ran this workload on other data or devices."
+            judgement.caveats.append(Notice("new-series", message))
 
 
 def _was_refused(judgement: Judgement, family: Sequence[Series]) -> bool:
@@ -116,56 +109,42 @@ def _was_refused(judgement: Judgement, family: Sequence[Series]) -> bool:
 
     Errors on several nights, or after an edit to the model file, mean a broken job.
     """
-    nights = judgement.series.nights
-    refused = all(run.error and exit_code_of(run.error.kind) == EXIT_USAGE for run in judgement.series.runs)
-    one_night = nights[-1].time - nights[0].time < ONE_NIGHT
-    return judgement.verdict == "failed" and refused and one_night and not is_broken_edit(judgement.series, family)
+    series = judgement.series
+    refused = all(run.error and exit_code_of(run.error.kind) == EXIT_USAGE for run in series.runs)
+    one_night = series.nights[-1].time - series.nights[0].time < ONE_NIGHT
+    return (
+        judgement.verdict == "failed" and refused and one_night and not replaced_series.is_broken_edit(series, family)
+    )
 
 
-def _exclude_refused(by_family: Sequence[list[Judgement]]) -> list[Judgement]:
-    """Mark series of usage errors as "refused", provided that another series has succeeded.
-
-    Only a refusal on the latest night gets a caveat.
-    """
-    judgements = [judgement for family in by_family for judgement in family]
-    active = [judgement.series for judgement in judgements if judgement.verdict not in ENDED]
-    latest = max((series.nights[-1].time for series in active if series.has_succeeded), default=None)
-
-    def excluded(judgement: Judgement, family: Sequence[Judgement]) -> Judgement:
-        if not (latest and (point := judgement.point) and _was_refused(judgement, [other.series for other in family])):
-            return judgement
-        failures = point.failures[-1:] if latest - point.night.time < ONE_NIGHT else []
-        caveats = [Notice("refused", f"It was refused and never ran, so it is left out. {text}") for text in failures]
-        return Judgement(judgement.series, "refused", judgement.past, caveats=caveats)
-
-    return [excluded(judgement, family) for family in by_family for judgement in family]
-
-
-def _adjust_for_devices(judgements: Sequence[Judgement]) -> list[Judgement]:
-    """Within one family, mark lost GPUs as "fewer-gpus", and the series of a past outage as "superseded"."""
-    judged = {judgement.series.id: judgement for judgement in judgements}
-    family = [judgement.series for judgement in judgements]
-    for judgement in judgements:
-        if judgement.verdict not in ENDED and is_past_outage(judgement.series, family):
-            judged[judgement.series.id] = Judgement(judgement.series, "superseded", judgement.past)
-    active = [series for series in family if judged[series.id].verdict not in ENDED]
-    for lost in active:
-        remaining = [series for series in replacements(lost, family) if series in active]
-        if not remaining:
-            continue
-        before = next((night for night in reversed(lost.nights) if night.ok), lost.nights[-1])
-        changes = changes_between(before, remaining[0].nights[-1])
-        for series in (lost, *(other for other in remaining if is_stand_in(other, lost))):
-            judgement = replace(judged[series.id], verdict="fewer-gpus", lost=lost, remaining=remaining)
-            judged[series.id] = replace(judgement, last_good=before, changes=changes)
-    return [_note_new_series(judgement, list(judged.values())) for judgement in judged.values()]
+def _judge_finished(
+    everything: Sequence[Series], marks: Sequence[Mark], rules: Rules, now: datetime
+) -> list[Judgement]:
+    """Judge each series beside its family. A refused one is left out, provided that another series has succeeded."""
+    judgements, refused = [], []
+    for family in replaced_series.families(everything):
+        judged = [_judge_in_family(series, family, marks, rules, now) for series in family]
+        active = [judgement for judgement in judged if judgement.verdict not in ENDED]
+        _fail_lost_gpus(active, family)
+        _note_new_series(active)
+        judgements += judged
+        refused += [judgement for judgement in active if _was_refused(judgement, family)]
+    ran = [
+        each.series.nights[-1].time for each in judgements if each.verdict not in ENDED and each.series.has_succeeded
+    ]
+    for judgement in refused if ran else ():
+        judgement.verdict, judgement.strands, judgement.caveats = "refused", [], []
+        if max(ran) - judgement.point.night.time < ONE_NIGHT:
+            message = f"It was refused and never ran, so it is left out. {judgement.point.failures[-1]}"
+            judgement.caveats.append(Notice("refused", message))
+    return judgements
 
 
 def _may_hide(file: Unreadable, judgement: Judgement) -> bool:
     """Return whether an unreadable file may belong to the series' newest night, or to a later one."""
-    if judgement.point is None or judgement.verdict in ENDED or file.tag not in (None, judgement.series.tag):
+    if judgement.verdict in (*ENDED, "running") or file.tag not in (None, judgement.series.tag):
         return False
-    nights = [strand.point.night for strand in judgement.strands if strand.point and not strand.stale]
+    nights = [strand.point.night for strand in judgement.strands if not strand.stale]
     return any(file.group == night.group or file.time >= night.time for night in nights or [judgement.point.night])
 
 
@@ -177,25 +156,22 @@ def judge(history: History, marks: Sequence[Mark], rules: Rules, now: datetime) 
     """
     history, latest = up_to(now, history), (now + CLOCK_SKEW).isoformat()
     future_marks = [mark for mark in marks if mark.night > latest]
-    marks = [mark for mark in marks if mark.night <= latest]
     live = {result.group for result in history.results if result.status == "running"}
-    chosen = [result for result in history.results if rules.tag in (None, result.tag)]
     judgements, judgeable, running = [], [], set()
-    for series in all_series(chosen):
+    for series in all_series([result for result in history.results if rules.tag in (None, result.tag)]):
         finished = [night for night in series.nights if night.group not in live]
         if len(finished) < len(series.nights):
             running.add(series.id)
         if finished:
             judgeable.append(replace(series, nights=finished))
         else:
-            judgements.append(Judgement(series, "running"))
-    by_family = [
-        [_judge_in_family(series, family, marks, rules, now) for series in family] for family in families(judgeable)
-    ]
-    judgements += _exclude_refused(list(map(_adjust_for_devices, by_family)))
-    judgements = [_with(each, _RUNNING) if each.series.id in running else each for each in judgements]
+            judgements.append(Judgement(series, "running", [JudgedNight(series.nights[-1], "running")]))
+    judgements += _judge_finished(judgeable, [mark for mark in marks if mark.night <= latest], rules, now)
+    for judgement in judgements:
+        if judgement.series.id in running:
+            judgement.caveats.append(Notice("running", "A group is running now, and will be judged when it ends."))
     judgements.sort(key=lambda judgement: (judgement.series.label, judgement.series.id))
-    unreadable = [file for file in history.unreadable if rules.tag is None or file.tag in (None, rules.tag)]
+    unreadable = [file for file in history.unreadable if file.may_have(rules.tag)]
     tags = {None, *(judgement.series.tag for judgement in judgements)}  # any other is of an unknown series
     hiding = [file for file in unreadable if file.tag not in tags or any(_may_hide(file, each) for each in judgements)]
     return CheckResult(rules, judgements, unreadable, hiding, future_marks)
@@ -221,16 +197,11 @@ def accepting(judgement: Judgement) -> list[Mark]:
 
     Accepting a move to fewer GPUs also retires the series that had more.
     """
-    series, point, lost = judgement.series, judgement.point, judgement.lost
-    if lost is series:
+    series, lost = judgement.series, judgement.lost
+    if lost is series or judgement.point.verdict in ("failed", "running"):
         raise UsageError(
-            f"{series.id} no longer runs on {devices_label(series.key)}, so it has no new level to accept. "
-            f"Use --retire {series.id}."
+            f"{series.id} has no new level to accept: its verdict is {judgement.verdict}. "
+            f"Accept it after a good night, or use --retire {series.id}."
         )
-    if point is None or point.failures:
-        raise UsageError(
-            f"The newest night of {series.id} {'failed' if point else 'is still running'}, so it cannot "
-            f"start a baseline. Accept it after a good night, or use --retire {series.id}."
-        )
-    accept = Mark(action="accept", series=series.id, night=series.nights[-1].started_at, label=series.label)
+    accept = structs.replace(retiring(series), action="accept")
     return [accept, retiring(lost)] if lost else [accept]

@@ -46,16 +46,11 @@ def quality_by_seed(runs: Iterable[Result]) -> dict[ScoreKind, list[float]]:
     return figures
 
 
-def class_aucs_by_seed(runs: Sequence[Result], scoring: ScoreKind | None) -> dict[str, list[float]]:
-    """Return each class's AUC in the newest run of each seed, among runs with this `scoring` (or the last run's)."""
+def newest_of_each_seed(runs: Sequence[Result], scoring: ScoreKind | None = None) -> list[Result]:
+    """Return the newest run of each seed, oldest first, among those with this `scoring` (or the last run's)."""
     scored = [(run, kind) for run in runs for kind in quality_figures([run])]
-    newest = {randomness_key(run): run.quality for run, kind in scored if kind == (scoring or scored[-1][1])}
-    aucs: dict[str, list[float]] = {}
-    for quality in filter(None, newest.values()):
-        for entry in quality.classes:
-            if entry.auc is not None:
-                aucs.setdefault(entry.name, []).append(entry.auc)
-    return aucs
+    newest = {randomness_key(run): run for run, kind in scored if kind == (scoring or scored[-1][1])}
+    return sorted(newest.values(), key=lambda run: run.started_at)
 
 
 def quality_figures(runs: Iterable[Result]) -> dict[ScoreKind, list[float]]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import pairwise
 from statistics import median_low
 
@@ -39,10 +39,19 @@ def _may_follow(series: Series, other: Series) -> bool:
 
 
 def is_superseded(series: Series, family: Sequence[Series]) -> bool:
-    """Return whether a successor has run since. A recipe and its preset that ran on one night are both kept."""
+    """Return whether a successor has run since, or the series ran only during an outage that is over.
+
+    In an outage, the data or some GPUs are missing. A recipe and its preset that ran on one night are both kept.
+    """
     grace = timedelta() if model_file(series.newest_run) else ONE_NIGHT
+    if any(_last(other) - _last(series) > grace and _may_follow(other, series) for other in family):
+        return True
+    others = [other for other in family if other is not series and other.has_succeeded]
+    if all(map(lacked_data_or_gpus, series.runs)):
+        return any(_overtaken(series, other) for other in others)
     return any(
-        other.nights[-1].time - series.nights[-1].time > grace and _may_follow(other, series) for other in family
+        other.key.gpus > series.key.gpus and _last(other) > _last(series) and is_stand_in(series, other)
+        for other in others
     )
 
 
@@ -53,7 +62,7 @@ def predecessors(series: Series, family: Sequence[Series]) -> list[Series]:
     """
     found = []
     for other in sorted(family, key=_last, reverse=True):
-        if not _may_follow(series, other) or other.nights[-1].time - series.nights[-1].time > ONE_NIGHT:
+        if not _may_follow(series, other) or _last(other) - _last(series) > ONE_NIGHT:
             continue
         nights = other.nights
         if series.replaced_defaults:  # the two may have run side by side since
@@ -85,8 +94,8 @@ def is_broken_edit(series: Series, family: Sequence[Series]) -> bool:
     return len(same) < len(family) and not any(other.has_succeeded for other in same)
 
 
-def _last(series: Series) -> str:
-    return series.nights[-1].started_at
+def _last(series: Series) -> datetime:
+    return series.nights[-1].time
 
 
 def _nights_between(series: Series, other: Series) -> tuple[int, int]:
@@ -121,14 +130,3 @@ def is_stand_in(series: Series, after: Series) -> bool:
     """Return whether `series` has only run in place of `after`, and never alongside it."""
     groups = {night.group for night in after.nights}
     return _nights_between(after, series)[0] == 0 and not any(night.group in groups for night in series.nights)
-
-
-def is_past_outage(series: Series, family: Sequence[Series]) -> bool:
-    """Return whether the series ran only during an outage that is over: without its data, or with GPUs missing."""
-    others = [other for other in family if other is not series and other.has_succeeded]
-    if all(map(lacked_data_or_gpus, series.runs)):
-        return any(_overtaken(series, other) for other in others)
-    return any(
-        other.key.gpus > series.key.gpus and _last(other) > _last(series) and is_stand_in(series, other)
-        for other in others
-    )

@@ -99,7 +99,7 @@ class SeriesKey:
         return {**vars(self), "workload": workload, "fingerprint": self.workload.fingerprint}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
     id: str
     label: str
@@ -110,7 +110,7 @@ class Series:
     def tag(self) -> str | None:
         return self.key.tag
 
-    @property
+    @cached_property
     def runs(self) -> list[Result]:
         return [run for night in self.nights for run in night.runs]
 
@@ -188,8 +188,10 @@ def batch_label(workload: Workload) -> str | None:
     return f"global batch {batch.global_}" if batch.global_ else f"batch {batch.per_replica}"
 
 
-def _unit(name: str, size: float) -> str:
-    return "s" if name == "seconds" else name.removesuffix("s") if size == 1 else name
+def length_labels(workload: Workload) -> list[str]:
+    """Word a run's length: "20 s", "1 epoch" or "30 steps"."""
+    sizes = workload_facts(workload).get("length", {}).items()
+    return [f"{size} {'s' if unit == 'seconds' else unit[:-1] if size == 1 else unit}" for unit, size in sizes]
 
 
 def model_file(run: Result) -> str | None:
@@ -209,7 +211,7 @@ def label_of(key: SeriesKey, file: str | None = None) -> str:
     parts = [
         workload.command or f"{' '.join(filter(None, [workload.mode, model]))} on {workload.dataset}",
         batch_label(workload),
-        *(f"{size} {_unit(unit, size)}" for unit, size in facts.get("length", {}).items()),
+        *length_labels(workload),
         *(words.format(facts[name]) for name, words in _LABELLED.items() if name in facts),
         devices_label(key),
     ]

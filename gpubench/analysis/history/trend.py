@@ -7,7 +7,7 @@ from typing import Literal
 
 from gpubench.analysis.history.baseline import Tracker
 from gpubench.analysis.history.quality_figure import ScoreKind, quality_figures
-from gpubench.analysis.history.series import Night, Series
+from gpubench.analysis.history.series import Night
 from gpubench.analysis.rates import geometric_mean, mean
 from gpubench.metrics import METRICS
 from gpubench.options import Thresholds
@@ -22,8 +22,7 @@ ALARMS = ("slower", "worse", "more-memory", "failed")
 # alarm on under 1% of nights. A smaller chance for throughput would miss 15% drops.
 _RATE_CHANCE = 0.003
 _OTHER_CHANCE = 0.0005
-_MEMORY: tuple[FigureKind, ...] = ("peak_heap_bytes", "tensorflow_peak_bytes", "framework_peak_bytes")
-_RATE = "examples/s"
+_ALARM_FOR: dict[FigureKind, NightVerdict] = {"rate": "slower", "quality": "worse"}  # the others are of memory
 _Name = str | ScoreKind  # what a baseline is kept under
 _Trackers = dict[_Name, Tracker]
 DEFAULT_THRESHOLDS = Thresholds()
@@ -50,10 +49,10 @@ class JudgedNight:
 
     night: Night
     verdict: NightVerdict
-    findings: list[JudgedFigure]
-    failures: list[str]
-    good: bool  # it succeeded, and every metric has recovered from any earlier alarm
-    restarted: bool  # a mark began a new baseline with this night
+    findings: Sequence[JudgedFigure] = ()
+    failures: Sequence[str] = ()
+    good: bool = False  # it succeeded, and every metric has recovered from any earlier alarm
+    restarted: bool = False  # a mark began a new baseline with this night
 
     @property
     def throughput(self) -> JudgedFigure | None:
@@ -64,13 +63,6 @@ class JudgedNight:
         return self.verdict in ALARMS
 
 
-@dataclass(frozen=True)
-class Trend:
-    series: Series
-    points: list[JudgedNight]  # oldest first
-    retired: bool
-
-
 def _failure(run: Result) -> str | None:
     if run.status == "interrupted":
         return f"{run.id} was interrupted."
@@ -78,18 +70,16 @@ def _failure(run: Result) -> str | None:
         return f"{run.id} failed: {run.error.message}" if run.error else f"{run.id} failed."
     if run.script and run.status == "ok" and not run.throughput:
         return f"{run.id} took no training step that could be timed."
-    for gate in run.gates:
-        if not gate.passed and gate.maximum is not None:
-            return f"{run.id} exceeded its limit of {gate.maximum:g} for {gate.metric}."
-        if not gate.passed:
-            return f"{run.id} missed its floor of {gate.minimum:g} for {gate.metric}."
+    if gate := next((gate for gate in run.gates if not gate.passed), None):
+        limit = gate.minimum if gate.maximum is None else gate.maximum
+        return f"{run.id} missed its limit of {limit:g} for {gate.metric}."
     return None
 
 
 def _figures(night: Night) -> Iterator[tuple[FigureKind, _Name, float]]:
     """Yield each metric's kind, baseline key and value. A score on another split has another key."""
     if night.rate is not None:
-        yield "rate", _RATE, night.rate
+        yield "rate", "examples/s", night.rate
     for scoring, values in quality_figures(night.runs).items():
         yield "quality", scoring, mean(values)
     resources = [run.resources for run in night.runs]
@@ -133,44 +123,31 @@ def _finding(metric: FigureKind, name: _Name, value: float, trackers: _Trackers,
 
 
 def _verdict(findings: Sequence[JudgedFigure]) -> NightVerdict:
-    for finding in findings:
-        if finding.state == "worse":
-            if finding.metric in _MEMORY:
-                return "more-memory"
-            return "slower" if finding.metric == "rate" else "worse"
+    if worse := next((finding for finding in findings if finding.state == "worse"), None):
+        return _ALARM_FOR.get(worse.metric, "more-memory")
     # The first finding is the throughput, or the quality if the night has no throughput.
-    if not findings or findings[0].metric in _MEMORY or findings[0].state == "inconclusive":
+    if not findings or findings[0].metric not in _ALARM_FOR or findings[0].state == "inconclusive":
         return "inconclusive"
     return "faster" if findings[0].metric == "rate" and findings[0].state == "better" else "ok"
 
 
 def _point(night: Night, trackers: _Trackers, thresholds: Thresholds, restarted: bool) -> JudgedNight:
-    failures = [failure for run in night.final_runs if (failure := _failure(run))]
-    findings, good = [], night.ok and not failures
-    verdict: NightVerdict = "failed" if failures else "running"
-    if good:
-        for metric, name, value in _figures(night):
-            findings.append(_finding(metric, name, value, trackers, thresholds))
-            good = good and trackers[name].shift >= 0
-        verdict = _verdict(findings)
-    return JudgedNight(night, verdict, findings, failures, good, restarted)
+    if failures := [failure for run in night.final_runs if (failure := _failure(run))]:
+        return JudgedNight(night, "failed", failures=failures, restarted=restarted)
+    figures = list(_figures(night))
+    findings = [_finding(*figure, trackers, thresholds) for figure in figures]
+    good = all(trackers[name].shift >= 0 for _, name, _ in figures)
+    return JudgedNight(night, _verdict(findings), findings, good=good, restarted=restarted)
 
 
-def trend(series: Series, marks: Sequence[Mark] = (), thresholds: Thresholds = DEFAULT_THRESHOLDS) -> Trend:
-    """Return each night's verdict, as `check` would have given it at the time.
-
-    A retired series that runs again starts a new baseline.
-    """
-    pending = all_marks = [mark for mark in marks if mark.series == series.id]
+def trend(
+    nights: Sequence[Night], marks: Sequence[Mark] = (), thresholds: Thresholds = DEFAULT_THRESHOLDS
+) -> list[JudgedNight]:
+    """Return each finished night's verdict, as `check` would have given it at the time. `marks` are their series'."""
     trackers: _Trackers = {}
     points = []
-    for night in series.nights:
-        due = [mark for mark in pending if _restarts(mark, night)]
-        if due:
-            pending, trackers = [mark for mark in pending if mark not in due], {}
+    for night in nights:
+        if due := [mark for mark in marks if mark.restarts(night.started_at)]:
+            marks, trackers = [mark for mark in marks if mark not in due], {}
         points.append(_point(night, trackers, thresholds, restarted=bool(due)))
-    return Trend(series, points, retired=any(mark.action == "retire" and mark in pending for mark in all_marks[-1:]))
-
-
-def _restarts(mark: Mark, night: Night) -> bool:
-    return night.started_at >= mark.night if mark.action == "accept" else night.started_at > mark.night
+    return points

@@ -2,26 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from gpubench.analysis.alignment import Variant, align
 from gpubench.analysis.attempts import HARMLESS_VARIABLES
+from gpubench.analysis.history import series
 from gpubench.analysis.history.differences import text_of
-from gpubench.analysis.history.series import batch_label, grouped, key_of, model_name, nights_of, workload_facts
+from gpubench.analysis.history.series import grouped
 from gpubench.analysis.history.strands import DEVICES, TAG, traits, value_of
 from gpubench.result import Result
 
 ByMachine = dict[str, list[Result]]  # a machine's name, and its runs from the oldest
 
 
-def _place_among(folders: Sequence[Path]) -> Callable[[Result], int]:
-    """Return a function that gives the position of a run's folder, or one past the last if it is in none."""
-    places = {folder.absolute(): place for place, folder in reversed(list(enumerate(folders)))}
-    return lambda run: next((places[parent] for parent in Path(run.run_dir).parents if parent in places), len(folders))
-
-
-def folder_of(run: Result, folders: Sequence[Path]) -> Path | None:
-    return [*folders, None][_place_among(folders)(run)]
+def by_folder(results: Sequence[Result], folders: Sequence[Path]) -> dict[str, list[Result]]:
+    """Return the runs of each of `folders`, in their order. Those that are in none come last, with an empty name."""
+    names = {folder.absolute(): str(folder) for folder in reversed(folders)}
+    found = grouped(results, lambda run: next((names[up] for up in Path(run.run_dir).parents if up in names), ""))
+    return {name: found[name] for name in (*map(str, folders), "") if name in found}
 
 
 def namesakes_apart(results: Sequence[Result], folders: Sequence[Path]) -> dict[str, list[Result]]:
@@ -29,12 +26,11 @@ def namesakes_apart(results: Sequence[Result], folders: Sequence[Path]) -> dict[
 
     Only a GPU's UUID shows that two folders are from one machine: rented ones can agree in every other fact.
     """
-    place_of, names = _place_among(folders), [*map(str, folders), "Other runs"]
     for runs in grouped(results, lambda run: run.machine.host).values():
-        sources = grouped((run for run in runs if place_of(run) < len(folders)), place_of).values()
+        sources = [source for folder, source in by_folder(runs, folders).items() if folder]
         cards = [{gpu.uuid for run in source for gpu in run.machine.gpus} for source in sources]
         if len(cards) > 1 and not set.intersection(*cards):
-            return grouped(sorted(results, key=place_of), lambda run: names[place_of(run)])
+            return {folder or "Other runs": source for folder, source in by_folder(results, folders).items()}
     return {"": list(results)}
 
 
@@ -44,11 +40,13 @@ def by_machine(results: Sequence[Result], folders: Sequence[Path]) -> ByMachine:
     Machines often share a default host name. So runs from different folders, or on different models of a device,
     count as different machines.
     """
-    place_of = _place_among(folders)
     found: ByMachine = {}
-    by_source = grouped(sorted(results, key=place_of), lambda run: (run.machine.host, place_of(run)))
-    for (host, place), runs in by_source.items():
-        folder = str(folders[place]) if place < len(folders) else ""
+    by_source = {
+        (host, folder): runs
+        for folder, source in by_folder(results, folders).items()
+        for host, runs in grouped(source, lambda run: run.machine.host).items()
+    }
+    for (host, folder), runs in by_source.items():
         repeated = host and sum(other == host for other, _ in by_source) > 1
         models = grouped({(run.devices.kind, run.devices.name) for run in runs if run.devices}, lambda pair: pair[0])
         for run in runs:
@@ -62,14 +60,14 @@ def workloads_of(machines: ByMachine) -> list[tuple[str, ByMachine]]:
     """Return each workload's label and its runs on each machine that has it: first those that most machines have."""
     names = list(machines)
     rows = align([list(_variants(runs)) for runs in machines.values()], lambda variant: variant.key.workload)
-    workloads = grouped(rows, lambda row: row[min(row)].key.workload).values()
-    labels = _labels([first[min(first)].runs[-1] for first, *_ in workloads])
     found = []
-    for label, namesakes in zip(labels, workloads, strict=True):
-        varied = dict.fromkeys(trait for row in namesakes for variant in row.values() for trait in variant.traits)
-        for row in namesakes:
-            details = [_fact(trait, value_of(row[min(row)].runs[-1], trait)) for trait in varied]
-            found.append((", ".join([label, *details]), {names[side]: row[side].runs for side in row}))
+    for label, namesakes in grouped(rows, lambda row: _short_label(row[min(row)].runs[-1])).items():
+        # Rows whose short labels are equal also say what tells them apart.
+        varied = [trait for row in namesakes for variant in row.values() for trait in variant.traits]
+        facts = [_facts(row[min(row)].runs[-1], varied) for row in namesakes]
+        for row, own in zip(namesakes, facts, strict=True):
+            apart = [text for text in own if any(text not in other for other in facts)]
+            found.append((", ".join([label, *apart]), {names[side]: row[side].runs for side in row}))
     return sorted(found, key=lambda workload: (-len(workload[1]), workload[0]))
 
 
@@ -83,7 +81,7 @@ def _variants(machine_runs: list[Result]) -> Iterator[Variant]:
             runs = _like_the_newest(runs, _set_up)  # an upgrade has changed a default
         varied = _varied_traits(runs)
         for alike in _split(runs, varied):
-            yield Variant("", key_of(alike[-1]), varied, nights_of(_like_the_newest(alike, _set_up)))
+            yield Variant("", "", series.key_of(alike[-1]), series.nights_of(_like_the_newest(alike, _set_up)), varied)
 
 
 def _varied_traits(runs: list[Result]) -> list[str]:
@@ -111,24 +109,16 @@ def _set_up(run: Result) -> object:
     return machine.versions, machine.driver, variables
 
 
-def _labels(examples: Sequence[Result]) -> list[str]:
-    """Return a short label for each example's workload. Labels that would be equal also say what differs."""
-    facts = [workload_facts(run.workload) for run in examples]
-    short = list(map(_short_label, examples))
-    labels = []
-    for label, its_facts in zip(short, facts, strict=True):
-        namesakes = [other for name, other in zip(short, facts, strict=True) if name == label]
-        apart = [name for name in its_facts if any(other.get(name) != its_facts[name] for other in namesakes)]
-        labels.append(", ".join([label, *(_fact(name, its_facts[name]) for name in apart)]))
-    return labels
-
-
 def _short_label(run: Result) -> str:
-    name, workload = f"{run.mode} {model_name(run)} on {run.data.name}", run.workload
-    return ", ".join(filter(None, [name, batch_label(workload), workload.precision, workload.engine]))
+    name, workload = f"{run.mode} {series.model_name(run)} on {run.data.name}", run.workload
+    return ", ".join(filter(None, [name, series.batch_label(workload), workload.precision, workload.engine]))
 
 
-def _fact(name: str, value: Any) -> str:
-    if isinstance(value, dict):  # a length
-        return ", ".join(f"{size} {unit}" for unit, size in value.items())
-    return value if name == DEVICES else f"{'data' if name == 'fingerprint' else name}={text_of(value)}"
+def _facts(run: Result, varied: Sequence[str]) -> list[str]:
+    """Word each fact of the run's workload, and its value of each of the `varied` traits."""
+    facts = series.workload_facts(run.workload.without("batch", "length")) | {
+        trait: value_of(run, trait) for trait in varied
+    }
+    devices = [facts.pop(DEVICES)] if DEVICES in facts else []
+    named = (f"{'data' if name == 'fingerprint' else name}={text_of(value)}" for name, value in facts.items())
+    return [*series.length_labels(run.workload), *devices, *named]

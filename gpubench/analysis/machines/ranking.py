@@ -8,7 +8,7 @@ from statistics import fmean
 from gpubench.analysis.attempts import HARMLESS_VARIABLES
 from gpubench.analysis.history.differences import Difference, differences
 from gpubench.analysis.history.series import grouped, nights_of, samples
-from gpubench.analysis.machines.grouping import ByMachine, by_machine, folder_of, namesakes_apart, workloads_of
+from gpubench.analysis.machines.grouping import ByMachine, by_folder, by_machine, namesakes_apart, workloads_of
 from gpubench.analysis.rates import Estimate, geometric_mean, rate_of, ratio
 from gpubench.analysis.time_to_quality import mlperf_score
 from gpubench.config import SETTINGS, HelpGroup, Is, settings_where
@@ -70,13 +70,9 @@ class MachineComparison:
 def are_several_machines(results: Sequence[Result], folders: Sequence[Path]) -> bool:
     """Return whether several folders were named, and their runs come from more than one machine."""
     measured = list(filter(_is_comparable, results))
-    if len({folder.absolute() for folder in folders}) < 2 or len(by_machine(measured, folders)) < 2:
+    if len({folder.absolute() for folder in folders}) < 2:
         return False
-    if len(namesakes_apart(measured, folders)) > 1:
-        return True
-    hardware = grouped(measured, lambda run: run.devices and run.devices.kind).values()
-    hosts = {run.machine.host for run in measured}
-    return len(hosts) > 1 or any(len({run.devices and run.devices.name for run in runs}) > 1 for runs in hardware)
+    return len(by_machine(measured, folders=())) > 1 or len(namesakes_apart(measured, folders)) > 1
 
 
 def compare_machines(
@@ -104,7 +100,7 @@ def _resolved(prices: Mapping[str, float], machines: ByMachine, folders: Sequenc
         named = named or {folder for folder in folders if folder.name == name}
         if len(named) > 1:
             raise UsageError(f"--price: several folders are called {name}. Give the path, as in {min(named)}=3.60.")
-        inside = [machine for machine, runs in machines.items() if folder_of(runs[-1], folders) in named]
+        inside = [machine for machine, runs in machines.items() if by_folder(runs, folders).keys() & map(str, named)]
         if not inside:
             error = unknown_name("host or folder", name, {*known, *(folder.name for folder in folders)} - {name})
             raise UsageError(f"--price: {error} Only those with a finished run count.")

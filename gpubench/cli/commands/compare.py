@@ -36,11 +36,9 @@ def command(
     An undecided result exits 0. Multi-label runs that scored the same examples also get a paired test of their AUCs.
     Two hardware reports, such as hardware~1 and hardware, are set side by side.
     """
-    from gpubench.analysis.compare.failures import unproven_drops
     from gpubench.analysis.compare.sides import compare_sides
     from gpubench.cli.handlers.hardware import compare_files
     from gpubench.cli.output import choose_output
-    from gpubench.execution.scored_examples import scored_examples
     from gpubench.report.files.compare import to_csv, to_json
     from gpubench.report.sections.compare import caveats, comparison_part
     from gpubench.report.terminal.console import warn
@@ -51,12 +49,10 @@ def command(
     folder, thresholds = folders.runs_dir(runs_dir), Thresholds(threshold, quality_threshold)
     if files := RunStore(folder).hardware_files([a, b]):
         sys.exit(compare_files(files, target, threshold, strict=strict, quiet=quiet))
-    found = compare_sides(a, b, folder, thresholds, strict=strict, warn=warn, read_scored=scored_examples)
+    found = compare_sides(a, b, folder, thresholds, strict=strict, warn=warn)
     if quiet and target.is_console and not found.exit_code:
-        for caveat in caveats(found.comparisons, found.matches):
+        for caveat in caveats(found):
             warn(caveat)
-        for drop in unproven_drops(found.comparisons, thresholds):
-            warn(f"Undecided: {drop}")
     else:
         exports = {"json": lambda: to_json(found) + "\n", "csv": lambda: to_csv(found)}
         target.emit(lambda: [comparison_part(found, target.kind)], exports, found.inputs, found.skipped)

@@ -10,6 +10,8 @@ from gpubench.cli.help import Command
 from gpubench.errors import EXIT_FAILED, UsageError
 from gpubench.options import AGE
 
+_STATES = {"would-delete": "would go", "running": "running: spared"}
+
 
 @click.command("prune", Command)
 @click.option("--keep", type=click.IntRange(min=0), metavar="N", help="Keep the newest N of each set of repeats.")
@@ -35,30 +37,27 @@ def command(
 
     With both --keep and --older-than, a run is kept if either keeps it.
     """
-    from gpubench.analysis.retention import best, repeats
-    from gpubench.cli.handlers.check import read_history
-    from gpubench.report.terminal import pruning
+    from gpubench.analysis.retention import prunable
+    from gpubench.report.files.exports import json_text
+    from gpubench.report.style import Section, counted, print_line, print_section, size
     from gpubench.report.terminal.console import say, stdout, warn
     from gpubench.storage import folders
-    from gpubench.storage.runs.prune import has_trained_weights, lies_in, prunable, prune
+    from gpubench.storage.runs.prune import prune
+    from gpubench.storage.runs.store import RunStore
 
     if keep is None and older_than is None:
         raise UsageError("Say what to spare: --keep N (the newest repeats), --older-than 30d, or both.")
     folder, now = folders.runs_dir(runs_dir), datetime.now(UTC)
-    found = read_history(folder, tag, now)
-    inside = [run for run in found.results if lies_in(folder, run)]
-    sets = repeats([run for run in inside if tag in (None, run.tag)])
-    evaluations = [run for run in found.results if run.source_run]
-    spared = {run.run_dir for runs in sets for run in best([*filter(has_trained_weights, runs)], evaluations)}
-    before = None if older_than is None else now - older_than
-    chosen = [run for run in prunable(sets, keep, before) if keep == 0 or run.run_dir not in spared]
-    pruned = [prune(run, dry_run=dry_run) for run in chosen]
-    for file in found.unreadable:
-        warn(f"{file.message} Its folder is left alone.")
+    runs, before = RunStore(folder).past(now, tag, warn).results, None if older_than is None else now - older_than
+    pruned = [prune(run, dry_run=dry_run) for run in prunable(runs, folder, tag, keep, before)]
+    freed = [entry.bytes for entry in pruned if entry.state in ("deleted", "would-delete")]
     if as_json:
-        click.echo(pruning.to_json(pruned, dry_run=dry_run))
+        click.echo(json_text(dry_run=dry_run, bytes=sum(freed), runs=pruned))
     elif not quiet:
-        pruning.print_pruned(stdout(), pruned, dry_run=dry_run)
+        rows = [(entry.id, _STATES.get(entry.state, entry.state), size(entry.bytes or None)) for entry in pruned]
+        print_section(stdout(), Section("", rows, ("run", "weights and checkpoints", "size"), text_columns=(0, 1)))
+        total = f"{'Would free' if dry_run else 'Freed'} {size(sum(freed))} in {counted(len(freed), 'run')}."
+        print_line(stdout(), f"{total} Every result stays." if pruned else "Nothing to prune.")
     errors = [outcome.error for outcome in pruned if outcome.error]
     for error in errors:
         say(f"Error: {error}")

@@ -18,8 +18,8 @@ from gpubench.report.style import print_section
 from gpubench.report.terminal.console import stdout, warn
 from gpubench.storage import folders
 from gpubench.storage.hardware_reports import newest_reports
-from gpubench.storage.runs.baseline_marks import MARKS_FILE, Mark, add_marks, load_marks
-from gpubench.storage.runs.history import History, load_history, up_to
+from gpubench.storage.runs.baseline_marks import MARKS_FILE, add_marks, load_marks
+from gpubench.storage.runs.store import RunStore
 
 
 def check(
@@ -34,39 +34,19 @@ def check(
     folder = folders.runs_dir(runs_dir)
     rules = Rules(Thresholds(threshold, quality_threshold, memory_threshold), max_age, strict, tag)
     now = datetime.now(UTC)
-    outcome = judge(read_history(folder, tag, now), load_marks(folder), rules, now)
+    outcome = judge(RunStore(folder).past(now, tag, warn), load_marks(folder), rules, now)
     for mark in outcome.future_marks:
         warn(f"{folder / MARKS_FILE} marks {mark.series} at {mark.night}, in the future. That mark is ignored.")
     if accept or retire:
-        marks = _add_marks(folder, outcome, accept, retire)
-        if target.kind == "json":
-            click.echo(json_text(marks=marks))
-        elif not quiet:
-            for mark in marks:
-                print_section(stdout(), mark_section(mark))
+        _mark(outcome, target, folder, accept, retire, quiet=quiet)
         return 0
     _show(outcome, target, folder, str(folder) if runs_dir else None, quiet=quiet)
     return 0 if outcome.passed else EXIT_GATE
 
 
-def read_history(folder: Path, tag: str | None, now: datetime) -> History:
-    """Return the runs in `folder` up to `now`. Raise if none is readable, or none has the tag."""
-    history = up_to(now, load_history(folder))
-    if any(tag in (None, result.tag) for result in history.results):
-        return history
-    for file in history.unreadable:
-        warn(file.message)
-    if not history.results:
-        raise UsageError(f"No results in {folder}. Run a benchmark first, or name the folder that has them.")
-    tags = ", ".join(sorted({repr(result.tag) for result in history.results if result.tag})) or "none"
-    raise UsageError(f"No results in {folder} have the tag {tag!r}. Tags there: {tags}.")
-
-
 def _show(outcome: CheckResult, target: Output, folder: Path, typed_folder: str | None, *, quiet: bool) -> None:
     """Write the verdict. `--quiet` shortens only the tables on stdout: a file or another format is always whole."""
     only_trouble = quiet and target.is_console
-    for file in outcome.unreadable:
-        warn(f"{file.message} Skipped.")
     for caveat in unshown_caveats(outcome) if only_trouble else ():
         warn(caveat)
     if only_trouble and outcome.passed:
@@ -88,11 +68,17 @@ def _metrics(outcome: CheckResult, folder: Path) -> str:
     return to_prometheus(outcome, newest_reports(folder), datetime.now(UTC))
 
 
-def _add_marks(folder: Path, outcome: CheckResult, accept: Sequence[str], retire: Sequence[str]) -> list[Mark]:
+def _mark(
+    outcome: CheckResult, target: Output, folder: Path, accept: Sequence[str], retire: Sequence[str], *, quiet: bool
+) -> None:
+    """Record the marks of `--accept` and `--retire`, and show them."""
     accepted = [mark for name in accept for mark in accepting(find_series(name, outcome))]
     marks = list(dict.fromkeys([*accepted, *(retiring(find_series(name, outcome).series) for name in retire)]))
-    ids = [mark.series for mark in marks]
-    if both := sorted({series for series in ids if ids.count(series) > 1}):
-        raise UsageError(f"{', '.join(both)} cannot be both accepted and retired. Choose one.")
+    if len({mark.series for mark in marks}) < len(marks):
+        raise UsageError("--accept and --retire name the same series. Choose one.")
     add_marks(folder, marks)
-    return marks
+    if target.kind == "json":
+        click.echo(json_text(marks=marks))
+    elif not quiet:
+        for mark in marks:
+            print_section(stdout(), mark_section(mark))

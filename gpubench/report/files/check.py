@@ -15,18 +15,17 @@ _COLUMNS = (
 
 
 def _tokens_per_second(judged: Judgement) -> float | None:
-    rate, length = judged.throughput, judged.series.newest_run.sequence_length
+    rate, length = judged.point.throughput, judged.series.newest_run.sequence_length
     return rate.value * length if rate and length else None
 
 
 def _verdict_json(judged: Judgement) -> dict[str, Any]:
     """Return the keys that a series and a strand both have."""
-    group, changes = judged.point and judged.point.night.group, [change.shown() for change in judged.changes]
-    return {"verdict": judged.verdict, "group": group, "figures": judged.findings, "changes": changes}
+    point, changes = judged.point, [change.shown() for change in judged.changes]
+    return {"verdict": judged.verdict, "group": point.night.group, "figures": point.findings, "changes": changes}
 
 
 def _judgement_json(judged: Judgement, checked: CheckResult, runs_dir: str | None) -> dict[str, Any]:
-    night = judged.point.night if judged.point else None
     return {
         "id": judged.series.id,
         "label": judged.series.label,
@@ -34,8 +33,8 @@ def _judgement_json(judged: Judgement, checked: CheckResult, runs_dir: str | Non
         **_verdict_json(judged),
         "passed": not checked.fails(judged),
         "reasons": reasons(judged, runs_dir),
-        "started_at": night and night.started_at,
-        "runs": [run.id for run in night.runs] if night else [],
+        "started_at": judged.point.night.started_at,
+        "runs": [run.id for run in judged.point.night.runs],
         "nights": len(judged.series.nights),
         "tokens_per_second": _tokens_per_second(judged),
         "last_good_group": judged.last_good and judged.last_good.group,
@@ -60,12 +59,11 @@ def to_json(checked: CheckResult, runs_dir: str | None) -> str:
 
 
 def _series_rows(whole: Judgement, checked: CheckResult, runs_dir: str | None) -> Iterator[dict[str, Any]]:
-    series = {"series": whole.series.id, "label": whole.series.label, "tag": whole.series.tag}
-    series["reasons"] = " ".join(reasons(whole, runs_dir))
+    series = _judgement_json(whole, checked, runs_dir)
+    series |= {"series": whole.series.id, "reasons": " ".join(series["reasons"])}
     for judged in whole.rows:
-        strand = {"strand": judged.strand, "verdict": judged.verdict, "passed": not checked.fails(judged)}
-        strand["group"] = judged.point and judged.point.night.group
-        for figure in [vars(finding) for finding in judged.findings] or [{}]:
+        strand = {**_verdict_json(judged), "strand": judged.strand, "passed": not checked.fails(judged)}
+        for figure in [vars(finding) for finding in judged.point.findings] or [{}]:
             tokens = _tokens_per_second(judged) if figure.get("metric") == "rate" else None
             yield {**series, **strand, **figure, "tokens_per_second": tokens}
 

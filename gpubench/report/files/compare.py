@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpubench.analysis.alignment import Variant
-from gpubench.analysis.compare.verdicts import Compared, Comparison, PairedAucs, QualityChange
+from gpubench.analysis.compare.sides import Compared
+from gpubench.analysis.compare.verdicts import Comparison, PairedAucs, QualityChange
 from gpubench.analysis.rates import Estimate
 from gpubench.report.files.exports import csv_text, json_text
 from gpubench.report.sections.compare import SCOPE
@@ -26,13 +27,8 @@ def _side_json(side: Variant, rate: Estimate | None) -> dict[str, Any]:
 
 
 def _quality_json(quality: QualityChange) -> dict[str, Any]:
-    return {
-        **quality.scoring._asdict(),
-        "a": quality.a,
-        "b": quality.b,
-        "change": quality.change,
-        "verdict": quality.verdict,
-    }
+    figures = {name: value for name, value in vars(quality).items() if name != "scoring"}
+    return quality.scoring._asdict() | figures
 
 
 def _auc_json(auc: AucChange) -> dict[str, Any]:
@@ -55,7 +51,7 @@ def _comparison_json(pair: Comparison) -> dict[str, Any]:
         "quality": [_quality_json(change) for change in pair.quality],
         "paired_auc": pair.paired and _paired_json(pair.paired),
         "differences": [change.shown() for change in pair.differences],
-        "notes": pair.all_notes,
+        "notes": pair.notes,
         "likely_cause": pair.cause,
     }
 
@@ -79,7 +75,7 @@ def _rate_row(pair: Comparison) -> dict[str, Any]:
     if pair.a.sequence_length and pair.b.sequence_length:
         a, b, figure = _tokens(a, pair.a), _tokens(b, pair.b), "tokens_per_second"
     ratio = {"ratio": pair.ratio.value, "low": pair.ratio.low, "high": pair.ratio.high} if pair.ratio else {}
-    notes = " ".join([*filter(None, [pair.cause]), *pair.all_notes])
+    notes = " ".join([*filter(None, [pair.cause]), *pair.notes])
     return {"figure": figure, "verdict": pair.verdict, "a": a and a.value, "b": b and b.value, **ratio, "notes": notes}
 
 

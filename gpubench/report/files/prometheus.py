@@ -39,8 +39,7 @@ def to_prometheus(checked: CheckResult, reports: Iterable[HardwareReport], now: 
 
 def _series(checked: CheckResult, now: datetime) -> Iterator[_Sample]:
     for judged in (row for whole in checked.judgements if whole.verdict not in ENDED for row in whole.rows):
-        series = judged.series
-        night = judged.point.night if judged.point else series.nights[-1]
+        series, night = judged.series, judged.point.night
         labels = {
             "series": series.id,
             "strand": judged.strand,
@@ -51,7 +50,7 @@ def _series(checked: CheckResult, now: datetime) -> Iterator[_Sample]:
         yield "series_verdict", labels | {"verdict": judged.verdict}, 1
         yield "series_passed", labels, not checked.fails(judged)
         yield "series_age_seconds", labels, (now - night.time).total_seconds()
-        if rate := judged.throughput:
+        if rate := judged.point.throughput:
             yield "series_examples_per_second", labels, rate.value
             if rate.baseline:
                 yield "series_baseline_examples_per_second", labels, rate.baseline

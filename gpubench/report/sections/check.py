@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from gpubench.analysis.history.baseline import MINIMUM_NIGHTS
@@ -11,9 +11,9 @@ from gpubench.analysis.history.judgement import ENDED, TROUBLE, Judgement
 from gpubench.analysis.history.series import Night, Series, devices_label, warnings_of
 from gpubench.analysis.history.trend import JudgedFigure
 from gpubench.report import style
-from gpubench.report.sections.history import differences_section, host_names
+from gpubench.report.sections.history import differences_section, host_names, series_table
 from gpubench.report.sections.outline import ReportPart
-from gpubench.report.style import MISSING, Alert, Section, number, rate_text
+from gpubench.report.style import Alert, Section, number, rate_text
 from gpubench.storage.runs.baseline_marks import Mark
 
 _MOST_EXPLAINED = 10  # failing series, in a summary
@@ -66,8 +66,7 @@ def reasons(judged: Judgement, runs_dir: str | None) -> list[str]:
 
 
 def _strand_reasons(judged: Judgement, runs_dir: str | None) -> list[str]:
-    if (point := judged.point) is None:
-        return []
+    point = judged.point
     accept, retire = (_mark_command(action, judged.series, runs_dir) for action in ("accept", "retire"))
     cause = [judged.cause] if judged.cause else []
     found = list(point.failures)
@@ -93,29 +92,9 @@ def _strand_reasons(judged: Judgement, runs_dir: str | None) -> list[str]:
     return found
 
 
-def _row(judged: Judgement, *, with_units: bool, with_label: bool) -> tuple[str, ...]:
-    rate = judged.throughput
-    name = "\n".join(filter(None, [judged.series.id, judged.series.label if with_label else "", judged.strand]))
-    if rate is None or judged.lost is judged.series:
-        return (name, judged.verdict, *[MISSING] * 4)
-    value = rate_text(rate.value, judged.series.newest_run.sequence_length) if with_units else number(rate.value)
-    if not (rate.baseline and rate.limit):
-        return (name, judged.verdict, value, *[MISSING] * 3)
-    change, limit = (style.percent(level / rate.baseline - 1, signed=True) for level in (rate.value, rate.limit))
-    return name, judged.verdict, value, change, limit, style.counted(rate.baseline_nights, "night")
-
-
-def summary_table(shown: Sequence[Judgement], *, with_labels: bool = False) -> Section:
-    """Return a row for each series or strand. If one is a language run, each rate carries its unit."""
-    with_units = any(judged.series.newest_run.sequence_length for judged in shown)
-    rows = [_row(row, with_units=with_units, with_label=with_labels) for judged in shown for row in judged.rows]
-    headers = ("series", "verdict", "throughput" if with_units else "examples/s", "change", "alarm at", "baseline")
-    return Section("", rows, headers, text_columns=(0, 1))
-
-
 def detail_sections(judged: Judgement, runs_dir: str | None) -> Iterator[Section]:
-    newest = [f"Newest night: {_when(judged.point.night)}, group {judged.point.night.group}"] if judged.point else []
-    notes = [judged.series.label, *newest, *reasons(judged, runs_dir)]
+    night = judged.point.night
+    notes = [judged.series.label, f"Newest night: {_when(night)}, group {night.group}", *reasons(judged, runs_dir)]
     since = f"since the last good night, {_when(judged.last_good)}" if judged.last_good else ""
     if since and not judged.changes and judged.verdict in TROUBLE and judged.verdict != "stale":
         notes.append(f"No setting, version or hardware changed {since}.")
@@ -141,7 +120,8 @@ def check_part(checked: CheckResult, runs_dir: str | None, format_: str, *, only
     shown = [judged for judged in active if checked.fails(judged) or not only_trouble]
     shown.sort(key=checked.fails, reverse=format_ != "table")
     failing = [judged for judged in shown if checked.fails(judged)]
-    table = summary_table(shown, with_labels=format_ != "table")
+    rows = [row for judged in shown for row in judged.rows]
+    table = series_table(rows, with_labels=format_ != "table")
     advice = "Repair the file or move its folder away. A night that starts after it also clears it."
     problems = [
         f"{bad.file} cannot be used, and may be the newest night of a series. {advice}" for bad in checked.hiding
@@ -164,5 +144,5 @@ def check_part(checked: CheckResult, runs_dir: str | None, format_: str, *, only
         is_verdict=True,
         problems=[Alert("error", line) for line in problems],
         sections=sections,
-        series=[row for judged in shown for row in judged.rows],
+        series=rows,
     )

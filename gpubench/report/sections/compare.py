@@ -4,32 +4,37 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpubench.analysis.alignment import Matches, Variant
-from gpubench.analysis.compare.verdicts import MOST_REPEATS, Compared, Comparison, PairedAucs, QualityChange
+from gpubench.analysis.alignment import Variant
+from gpubench.analysis.compare.sides import Compared
+from gpubench.analysis.compare.verdicts import MOST_REPEATS, Comparison, PairedAucs
 from gpubench.analysis.history.differences import Difference
 from gpubench.analysis.rates import Estimate
-from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.history import differences_section
 from gpubench.report.sections.outline import ReportPart
 from gpubench.report.style import MISSING, Alert, Section, capped, counted, pairs, rate_text, score, shortened
 from gpubench.scoring.classification.paired import AucChange
 
-_MOST_PAIRED = 3
+_MOST_EXPLAINED = 10  # pairs, in a summary
 _MOST_DIGITS = 9
-_UNMATCHED = "In {}, with no single match"
 _WORST_FIRST = ("failed", "slower", "inconclusive", "faster", "same", "no-rate")
 SCOPE = "It covers the choice of test examples, not the seed: training again would give other weights."
 _AUC_HEADERS = ("class", "A", "change", "95% interval", "p", "verdict")
 
 
-def caveats(compared: Sequence[Comparison], matches: Matches) -> list[str]:
-    """Return what was left out or pooled, one line each, for when the tables are not shown."""
-    alone = (("A", matches.only_a), ("B", matches.only_b))
+def caveats(found: Compared) -> list[str]:
+    """Return what was left out or pooled, and each unproven drop, for when the tables are not shown."""
     return [
-        *(f"{pair.b.label}: {caveat}" for pair in compared for caveat in pair.caveats),
-        *(f"{_UNMATCHED.format(name)}: {variant.label}" for name, side in alone for variant in side),
+        *(f"{pair.b.label}: {caveat}" for pair in found.comparisons for caveat in pair.caveats),
+        *(f"{section.title}: {label}" for section in _unmatched(found) for label in section.notes),
+        *(f"Undecided: {drop}" for drop in found.drops),
     ]
+
+
+def _unmatched(found: Compared) -> Iterator[Section]:
+    for name, alone in (("A", found.matches.only_a), ("B", found.matches.only_b)):
+        if alone:
+            yield Section(f"In {name}, with no single match", notes=[variant.label for variant in alone])
 
 
 def _interval(estimate: Estimate, digits: int, sign: str = "") -> str:
@@ -65,97 +70,60 @@ def _verdict(pair: Comparison, threshold: float) -> str:
     return f"inconclusive: {more} on each side should settle it"
 
 
-def _quality(quality: QualityChange, *, of_files: bool) -> str:
-    change = _interval(quality.change, 4, "+")
-    if quality.change.count == 2 and quality.verdict in ("better", "worse"):
-        change += "\nOne seed a side, but neither seeds nor the number of examples explain so large a change."
-    elif quality.change.count == 2:
-        more = "score a file for each seed" if of_files else "--repeats gives each run a different seed"
-        change += f"\nOne seed a side shows no noise; {more}."
-    return f"{quality.verdict}: {score(quality.a)} to {score(quality.b)}, {quality.scoring}\nchange {change}"
-
-
 def _title(pair: Comparison) -> str:
     return pair.a.label if pair.a.label == pair.b.label else f"A: {pair.a.label}\nB: {pair.b.label}"
 
 
-def _notes(pair: Comparison) -> list[str]:
-    notes = [pair.cause] if pair.cause else []
-    if pair.a_rate and pair.b_rate and pair.ratio and pair.ratio.low is not None:  # the interval's assumptions
-        if pair.unit == "process":
-            notes.append("The interval is between processes: it leaves out day-to-day noise.")
-        if min(pair.a_rate.count, pair.b_rate.count) == 1:
-            notes.append(f"The side with one {pair.unit} is taken to be as noisy as the other.")
-    return notes + pair.all_notes
-
-
-def _section(pair: Comparison, threshold: float) -> Section:
-    values = {
-        "verdict": _verdict(pair, threshold),
-        "B/A": pair.ratio and _interval(pair.ratio, 3),
-        "A": _rate(pair.a_rate, pair.a, pair.unit),
-        "B": _rate(pair.b_rate, pair.b, pair.unit),
-        "quality": "\n".join(_quality(item, of_files=pair.b.runs[0].mode == "score") for item in pair.quality),
-    }
-    return pairs(_title(pair), values, _notes(pair))
-
-
-def _common_differences(compared: Sequence[Comparison]) -> list[Difference]:
-    return [item for item in compared[0].differences if all(item in pair.differences for pair in compared)]
-
-
-def _shared_sections(found: Compared) -> Iterator[Section]:
-    """Yield what concerns no one pair: the differences that all have, such as the machine, and what has no partner."""
-    compared = found.comparisons
-    if common := _common_differences(compared):
-        title = "What differs" if len(compared) == 1 else "What differs in every pair"
-        yield differences_section(title, common, "A", "B")
-    elif not any(pair.differences or pair.caveats for pair in compared):
-        yield Section("", notes=["Settings, versions and hardware are the same."])
-    for name, alone in (("A", found.matches.only_a), ("B", found.matches.only_b)):
-        if alone:
-            yield Section(_UNMATCHED.format(name), notes=[variant.label for variant in alone])
-
-
-def full_sections(found: Compared) -> Iterator[Section]:
-    """Yield each pair's verdict, paired test and own differences, and then what all pairs share."""
-    common = _common_differences(found.comparisons)
-    for pair in found.comparisons:
-        yield _section(pair, found.thresholds.rate)
-        if pair.paired:
-            yield paired_section(pair.paired, in_full=True)
-        if own := [item for item in pair.differences if item not in common]:
-            yield differences_section("", own, "A", "B")
-    yield from _shared_sections(found)
-
-
-def _summary_row(pair: Comparison, threshold: float, with_quality: bool) -> dict[str, str | None]:
+def _figures(pair: Comparison, threshold: float) -> dict[str, str | None]:
+    """Return a pair's verdict and figures: its row of the summary, and the lines under its title."""
     quality = (
-        f"{item.verdict}{' over seeds' if pair.paired else ''}: "
-        f"{METRICS[item.scoring.metric].label} {score(item.a)} to {score(item.b)}"
+        f"{item.verdict}{' over seeds' if pair.paired else ''}: {score(item.a)} to {score(item.b)}, {item.scoring}\n"
+        f"change {_interval(item.change, 4, '+')}"
         for item in pair.quality
     )
     return {
-        "Workload": _title(pair),
         "Verdict": _verdict(pair, threshold),
-        "B/A": _interval(pair.ratio, 3) if pair.ratio else MISSING,
-        "A": rate_text(pair.a_rate.value if pair.a_rate else None, pair.a.sequence_length),
-        "B": rate_text(pair.b_rate.value if pair.b_rate else None, pair.b.sequence_length),
-        "Quality": "\n".join(quality) or (MISSING if with_quality else None),
+        "B/A": _interval(pair.ratio, 3) if pair.ratio else None,
+        "A": _rate(pair.a_rate, pair.a, pair.unit),
+        "B": _rate(pair.b_rate, pair.b, pair.unit),
+        "Quality": "\n".join(quality) or None,
     }
 
 
-def _summary_notes(compared: Sequence[Comparison]) -> list[str]:
-    """Return the notes that all pairs share, once, and then each pair's own notes and differences under its name."""
-    shared = [note for note in _notes(compared[0]) if all(note in _notes(pair) for pair in compared)]
-    common, notes = _common_differences(compared), list(shared)
-    for pair in compared:
-        own = [note for note in _notes(pair) if note not in shared]
-        if changes := [item for item in pair.differences if item not in common]:
-            listed = (f"{item.name} {item.a or MISSING} to {item.b or MISSING}" for item in changes)
-            own.append(f"What differs: {'; '.join(listed)}.")
-        notes += [f"For {pair.b.label}: {' '.join(own)}"] if own else []
-    return notes
+def _assumptions(pair: Comparison) -> Iterator[str]:
+    """Yield what the pair's intervals leave out or assume."""
+    if pair.a_rate and pair.b_rate and pair.ratio and pair.ratio.low is not None:
+        if pair.unit == "process":
+            yield "An interval between processes leaves out day-to-day noise."
+        if min(pair.a_rate.count, pair.b_rate.count) == 1:
+            yield f"A side with one {pair.unit} is taken to be as noisy as the other."
+    if any(item.change.count == 2 for item in pair.quality):
+        more = "score a file for each seed" if pair.b.runs[0].mode == "score" else "--repeats gives each run its own"
+        yield f"One seed a side shows no noise, so only a very large change in quality counts; {more}."
+
+
+def _details(pair: Comparison, figures: dict[str, str | None], common: Sequence[Difference]) -> list[Section]:
+    """Return a pair's `figures` and notes, its paired test, and the differences that not every pair has."""
+    sections = [pairs(_title(pair), figures, [*filter(None, [pair.cause]), *pair.notes])]
+    if pair.paired:
+        sections.append(_paired_section(pair.paired))
+    if own := [item for item in pair.differences if item not in common]:
+        sections.append(differences_section("", own, "A", "B"))
+    return sections if figures or sections[0].notes or len(sections) > 1 else []
+
+
+def _shared_sections(found: Compared, common: Sequence[Difference]) -> Iterator[Section]:
+    """Yield what concerns no one pair: the differences that all have, such as the machine, and what has no partner."""
+    compared = found.comparisons
+    notes = list(dict.fromkeys(note for pair in compared for note in _assumptions(pair)))
+    if not any(pair.differences or pair.caveats for pair in compared):
+        notes.append("Settings, versions and hardware are the same.")
+    if notes:
+        yield Section("", notes=notes)
+    if common:
+        title = "What differs" if len(compared) == 1 else "What differs in every pair"
+        yield differences_section(title, common, "A", "B")
+    yield from _unmatched(found)
 
 
 def _rates_in_brief(compared: Sequence[Comparison]) -> str:
@@ -178,43 +146,32 @@ def headline(found: Compared) -> str:
     return f"{found.outcome.capitalize()}{' --strict' if found.strict_failures else ''}: {rates}"
 
 
-def _subtitle(found: Compared) -> str:
-    """Say what fails a comparison, for the figures that this one has."""
-    sentences = ["B against the baseline A."]
-    if any(pair.ratio for pair in found.comparisons):
-        sentences.append(f"A change in throughput counts from {found.thresholds.rate * 100:g}%.")
-    if any(pair.quality or pair.paired for pair in found.comparisons):
-        sentences.append(f"Quality, overall or in one class, counts from {found.thresholds.quality * 100:g}%.")
-    return " ".join(sentences)
-
-
 def comparison_part(found: Compared, format_: str) -> ReportPart:
-    """Return the report. A terminal has each pair in full, Markdown a row for each, worst first, and HTML both."""
+    """Return the report. A terminal has each pair in full, Markdown a row for each, and HTML both. Worst is first."""
     compared = sorted(found.comparisons, key=lambda pair: _WORST_FIRST.index(pair.verdict))
-    with_quality = any(pair.quality for pair in compared)
-    table = style.table("", [_summary_row(pair, found.thresholds.rate, with_quality) for pair in compared], (0, 1, 5))
+    common = [item for item in compared[0].differences if all(item in pair.differences for pair in compared)]
+    figures = {pair: _figures(pair, found.thresholds.rate) for pair in compared}
+    table = style.table("", [{"Workload": _title(pair), **figures[pair]} for pair in compared], range(6))
+    if format_ == "markdown":
+        explained = [details for pair in compared if (details := _details(pair, {}, common))]
+        notes = [f"Skipped: {message}" for message in found.skipped]
+        if len(explained) > _MOST_EXPLAINED:
+            notes.insert(0, f"{_MOST_EXPLAINED} of {len(explained)} pairs are explained; --format html has them all.")
+        details = [section for sections in explained[:_MOST_EXPLAINED] for section in sections]
+        sections = list(map(shortened, [replace(table, notes=notes), *details, *_shared_sections(found, common)]))
+    else:
+        details = [section for pair in compared for section in _details(pair, figures[pair], common)]
+        sections = [*([table] if format_ == "html" else []), *details, *_shared_sections(found, common)]
     failures = [f"Fails: {line}" for line in found.worse]
     failures += [f"Fails --strict: {line}" for line in found.strict_failures if line not in found.worse]
     lines = found.doubts if found.outcome == "undecided" else failures
-    if format_ == "table":
-        sections = list(full_sections(found))
-    elif format_ == "html":
-        sections = [table, *full_sections(found._replace(comparisons=compared))]
-    else:
-        tested = [(pair, pair.paired) for pair in compared if pair.paired]
-        paired = [
-            paired_section(test, in_full=False, of=pair.b.label if len(compared) > 1 else "")
-            for pair, test in tested[:_MOST_PAIRED]
-        ]
-        notes = [*(f"Skipped: {message}" for message in found.skipped), *_summary_notes(compared)]
-        if len(tested) > _MOST_PAIRED:
-            notes.insert(0, f"{_MOST_PAIRED} of {len(tested)} paired tests are shown; --format html has them all.")
-        sections = list(map(shortened, [replace(table, notes=notes), *paired, *_shared_sections(found)]))
     shown = lines if format_ == "html" else capped(lines)
     problems = [Alert("error" if failures else "warning", line) for line in shown]
-    return ReportPart(
-        title=headline(found), subtitle=_subtitle(found), is_verdict=True, problems=problems, sections=sections
+    subtitle = (
+        f"B against the baseline A. A change counts from {found.thresholds.rate * 100:g}% in throughput, "
+        f"and from {found.thresholds.quality * 100:g}% in quality, overall or in one class."
     )
+    return ReportPart(title=headline(found), subtitle=subtitle, is_verdict=True, problems=problems, sections=sections)
 
 
 def _auc_row(name: str, auc: AucChange) -> tuple[str, ...]:
@@ -224,9 +181,9 @@ def _auc_row(name: str, auc: AucChange) -> tuple[str, ...]:
     return name, score(auc.a), change, interval, p, auc.verdict
 
 
-def paired_section(paired: PairedAucs, *, in_full: bool, of: str = "") -> Section:
-    """Return the mean and every class; without `in_full`, only the classes that differ."""
-    shown = {name: auc for name, auc in paired.classes.items() if in_full or auc.verdict in ("better", "worse")}
+def _paired_section(paired: PairedAucs) -> Section:
+    """Return the mean and every class. Those that differ come first, so that a shortened table has them."""
+    classes = sorted(paired.classes.items(), key=lambda item: item[1].verdict not in ("better", "worse"))
     tested = sum(auc.p is not None for auc in paired.classes.values())
     sample = counted(paired.examples, "example")
     if paired.groups is not None:
@@ -238,7 +195,5 @@ def paired_section(paired: PairedAucs, *, in_full: bool, of: str = "") -> Sectio
         notes.append(f"AUCs are means over {counted(len(paired.a_runs), 'run')} of A and {len(paired.b_runs)} of B.")
     if untested := len(paired.classes) - tested:
         notes.append(f"Untested, for too few positives or negatives to show a spread: {counted(untested, 'class')}.")
-    if not in_full and tested > len(shown):
-        notes.append(f"Not shown, as there is no clear difference: {counted(tested - len(shown), 'class')}.")
-    rows = [_auc_row("mean", paired.mean), *(_auc_row(name, auc) for name, auc in shown.items())]
-    return Section("AUC of B less AUC of A" + (of and f", for {of}"), rows, _AUC_HEADERS, (0, 5), notes)
+    rows = [_auc_row(name, auc) for name, auc in [("mean", paired.mean), *classes]]
+    return Section("AUC of B less AUC of A", rows, _AUC_HEADERS, (0, 5), notes)

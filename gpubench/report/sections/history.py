@@ -8,7 +8,6 @@ from gpubench.analysis.history.check import judge
 from gpubench.analysis.history.differences import Difference
 from gpubench.analysis.history.judgement import ENDED, TROUBLE, UNDECIDED, Judgement, Rules
 from gpubench.analysis.history.series import Series
-from gpubench.analysis.history.trend import trend
 from gpubench.analysis.rates import rate_of
 from gpubench.errors import first_few
 from gpubench.metrics import main_metric, metric_value
@@ -48,8 +47,8 @@ def verdict_word(judgement: Judgement) -> str:
 def judged_series(results: Sequence[Result], marks: Sequence[Mark]) -> list[Judgement]:
     """Return each series or strand as `check` judges it by default: alarms first, then the newest, and ended last."""
     judgements = judge(History(list(results), []), marks, Rules(), datetime.now(UTC)).judgements
-    rows = [replace(row, past=row.past or trend(row.series, marks)) for whole in judgements for row in whole.rows]
-    rows.sort(key=lambda row: row.points[-1].night.time, reverse=True)
+    rows = [row for whole in judgements for row in whole.rows]
+    rows.sort(key=lambda row: row.point.night.time, reverse=True)
     return sorted(rows, key=lambda row: (row.verdict in ENDED, row.verdict not in TROUBLE))
 
 
@@ -65,34 +64,49 @@ def misdated(results: Sequence[Result]) -> list[Alert]:
     return [Alert("warning", f"Warning: {file.message} It is not judged.") for file in future]
 
 
-def _rate_column(rates: Sequence[tuple[float | None, int | None]]) -> tuple[str, list[str]]:
-    """Return a heading and cells for pairs of examples/s and sequence length. Unlike units are named in each cell."""
-    in_tokens = {bool(length) for _, length in rates}
-    if len(in_tokens) > 1:
-        return "Throughput", [style.rate_text(*pair) for pair in rates]
-    cells = [style.number(rate and rate * (length or 1)) for rate, length in rates]
-    return "Tokens/s" if True in in_tokens else "Examples/s", cells
+def _rate_column(rates: Sequence[float | None], runs: Sequence[Result]) -> tuple[str, list[str]]:
+    """Return a heading and cells for these runs' examples/s. Unlike units are named in each cell."""
+    lengths = [run.sequence_length for run in runs]
+    if any(lengths) and not all(lengths):
+        return "Throughput", list(map(style.rate_text, rates, lengths))
+    cells = [style.number(rate and rate * (length or 1)) for rate, length in zip(rates, lengths, strict=True)]
+    return "Tokens/s" if any(lengths) else "Examples/s", cells
+
+
+def _against_baseline(judged: Judgement) -> tuple[str, ...]:
+    """Return the throughput's change, the change that raises an alarm, and the baseline's length."""
+    figure = judged.point.throughput
+    if not (figure and figure.baseline and figure.limit) or judged.lost is judged.series:
+        return (style.MISSING,) * 3
+    change, limit = (style.percent(level / figure.baseline - 1, signed=True) for level in (figure.value, figure.limit))
+    return change, limit, style.counted(figure.baseline_nights, "night")
+
+
+def series_table(shown: Sequence[Judgement], *, with_labels: bool, narrow: bool = False) -> Section:
+    """Return a row for each series or strand. A `narrow` table has fewer columns, to leave room for the labels."""
+    rates = [None if row.lost is row.series else row.point.night.rate for row in shown]
+    unit, cells = _rate_column(rates, [row.series.newest_run for row in shown])
+    rows = []
+    for row, rate in zip(shown, cells, strict=True):
+        name = f"{row.series.id}\n{strand_label(row) if with_labels else row.strand}".strip()
+        change, *baseline = _against_baseline(row)
+        rows.append((name, verdict_word(row), rate, change, *([style.count(len(row.points))] if narrow else baseline)))
+    last = ("nights",) if narrow else ("alarm at", "baseline")
+    return Section("", rows, ("series", "verdict", unit.lower(), "change", *last), text_columns=(0, 1))
 
 
 def series_section(series: Sequence[Judgement], limit: int) -> Section:
-    shown = series[:limit]
-    unit, rates = _rate_column([(row.points[-1].night.rate, row.series.newest_run.sequence_length) for row in shown])
-    changes = [style.percent(row.change, signed=True) for row in shown]
-    rows = [
-        (f"{row.series.id}\n{strand_label(row)}", f"{len(row.points):,}", rate, change, verdict_word(row))
-        for row, rate, change in zip(shown, rates, changes, strict=True)
-    ]
     notes = ["Each newest night against its baseline, as gpubench check judges by default."]
     if len(series) > limit:
         notes.append(f"{limit} of {len(series):,} series; --tag narrows them, and {_ALL}")
-    return Section("Series", rows, ("Series", "Nights", unit, "Change", "Verdict"), (0, 4), notes)
+    return replace(series_table(series[:limit], with_labels=True, narrow=True), title="Series", notes=notes)
 
 
 def runs_section(results: Sequence[Result], limit: int, *, wide: bool) -> Section:
     """List the newest runs. A narrow table has room for only one score, and a wide one has a column for each."""
     shown = results[::-1][:limit]
     metrics = [name for name in _LISTED_METRICS if any(_score(result, name) != style.MISSING for result in shown)]
-    unit, rates = _rate_column([(rate_of(result), result.sequence_length) for result in shown])
+    unit, rates = _rate_column([rate_of(result) for result in shown], shown)
     rows = [
         (
             result.id,

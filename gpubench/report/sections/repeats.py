@@ -8,7 +8,7 @@ from gpubench.analysis.time_to_quality import mlperf_score
 from gpubench.metrics import METRICS, metric_value
 from gpubench.report import style
 from gpubench.report.sections.quality import heading, metrics_of, scope
-from gpubench.report.sections.run import inference_name, rate_text
+from gpubench.report.sections.run import inference_name
 from gpubench.report.style import Headline, Section
 from gpubench.result import Result
 
@@ -28,17 +28,6 @@ def rate_unit(results: Sequence[Result]) -> tuple[str, int]:
     """Return the unit in which one workload's rate is shown, and how many of it an example has."""
     tokens = next((run.sequence_length for run in results if run.model), None)
     return ("tokens/s", tokens) if tokens else ("examples/s", 1)
-
-
-def rate_interval(results: Sequence[Result], rate: Estimate) -> str:
-    unit, scale = rate_unit(results)
-    low, high = (style.number(end and end * scale) for end in (rate.low, rate.high))
-    return f"{low} to {high}{f' {unit}' if scale > 1 else ''}, between processes"
-
-
-def mfu_across(results: Sequence[Result]) -> float | None:
-    shares = [run.throughput.mfu for run in results if run.status == "ok" and run.throughput and run.throughput.mfu]
-    return geometric_mean(shares) if shares else None
 
 
 def scores_across(results: Sequence[Result]) -> dict[str, list[float]]:
@@ -82,44 +71,35 @@ def _to_target(result: Result) -> str:
 
 def _together(results: Sequence[Result]) -> Section:
     succeeded = [result for result in results if result.status == "ok"]
-    rows, notes = {}, []
-    if rate := rate_across(results):
-        name = inference_name(results[0]) if results[0].mode == "eval" else "Training"
-        rows[name] = rate_text(succeeded[0], rate.value) + (" (geometric mean)" if rate.count > 1 else "")
-        if rate.low is not None:
-            rows["95% interval"] = rate_interval(results, rate)
-            notes.append("The interval leaves out day-to-day noise, which is usually larger.")
-    rows["MFU"] = style.percent(mfu) if (mfu := mfu_across(results)) else ""
-    for metric, values in scores_across(results).items():
-        ends = f" (mean; from {style.score(min(values))} to {style.score(max(values))})"
-        rows[heading(metric)] = style.score(fmean(values)) + (ends if len(values) > 1 else "")
-    rows["Scored on"] = next((scope(result, result.quality) for result in succeeded if result.quality), "")
-    if score := mlperf_score(results):
-        rows["MLPerf score"] = f"none: {score.missed} of {score.runs} runs missed the target; at most one may"
-        if score.seconds is not None:
-            rows["MLPerf score"] = f"{style.duration(score.seconds)} to the target, {style.number(score.steps)} steps"
-            miss = " One run missed the target and counts as the slowest." if score.missed else ""
-            notes.append(f"MLPerf's score is the mean without the fastest and the slowest run.{miss}")
-    if len(succeeded) < len(results):
-        notes.append(
-            f"Throughput and quality leave out {style.counted(len(results) - len(succeeded), 'unfinished run')}."
-        )
+    rows = {figure.name: f"{figure.value} ({figure.detail})" for figure in repeat_headlines(results)}
+    notes = []
+    if (rate := rate_across(results)) and rate.low is not None:
+        notes.append("The interval leaves out day-to-day noise, which is usually larger.")
+    if unfinished := len(results) - len(succeeded):
+        notes.append(f"Throughput and quality leave out {style.counted(unfinished, 'unfinished run')}.")
     return style.pairs(f"Across {style.counted(len(succeeded), 'process')}", rows, notes)
 
 
 def repeat_headlines(results: Sequence[Result]) -> list[Headline]:
-    found = []
+    """Return the figures across the runs, which open a page and also make a table."""
+    found, succeeded = [], [result for result in results if result.status == "ok"]
     if rate := rate_across(results):
         unit, scale = rate_unit(results)
-        interval = "" if rate.low is None else f"95%: {rate_interval(results, rate)}"
-        found.append(Headline(style.capital(unit), style.number(rate.value * scale), interval))
-    if mfu := mfu_across(results):
-        found.append(Headline("MFU", style.percent(mfu), "of the rated peak"))
-    scored = next((f", on {scope(result, result.quality)}" for result in results if result.quality), "")
+        shown, name = rate.times(scale), inference_name(results[0]) if results[0].mode == "eval" else "Training"
+        detail = "geometric mean" + (f", {style.measure(rate.value, 'examples/s')}" if scale > 1 else "")
+        if rate.low is not None:
+            detail += f"; 95%: {style.number(shown.low)} to {style.number(shown.high)}, between processes"
+        found.append(Headline(name, style.measure(shown.value, unit), detail))
+    if mfus := [run.throughput.mfu for run in succeeded if run.throughput and run.throughput.mfu]:
+        found.append(Headline("MFU", style.percent(geometric_mean(mfus)), "of the rated peak"))
+    scored = next((f", on {scope(result, result.quality)}" for result in succeeded if result.quality), "")
     for metric, values in scores_across(results).items():
-        detail = f"mean of {style.counted(len(values), 'run')}{scored}"
+        detail = f"mean; from {style.score(min(values))} to {style.score(max(values))}{scored}"
         found.append(Headline(heading(metric), style.score(fmean(values)), detail))
+        scored = ""  # only the first says what was scored
     if score := mlperf_score(results):
-        detail = f"MLPerf's score; {score.missed} of {score.runs} runs missed"
-        found.append(Headline("Time to quality", style.duration(score.seconds), detail))
+        detail = f"{score.missed} of {score.runs} runs missed the target; one may, and counts as the slowest"
+        if score.steps is not None:
+            detail = f"{style.number(score.steps)} steps; the mean without the fastest and the slowest run. {detail}"
+        found.append(Headline("MLPerf score", style.duration(score.seconds), detail))
     return found

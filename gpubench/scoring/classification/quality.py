@@ -11,6 +11,7 @@ from gpubench.scoring.classification import auc
 
 MAX_CURVES = 20
 CURVE_POINTS = 200
+DIVERGED = "Training may have diverged: try a lower --lr, or --precision fp32."
 _CELLS_AT_ONCE = 100_000  # scores are widened to float64 in pieces of this many
 _SMALLEST = float(np.finfo(np.float64).eps)  # replaces a probability of 0, whose loss is infinite
 
@@ -87,30 +88,22 @@ def roc_curves(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str], *
 
 def chance_notice(quality: Quality) -> Notice | None:
     """Return a warning if sampling noise could explain the model's lead over guessing."""
-    finding = _auc_at_chance(quality) if quality.accuracy is None else _accuracy_at_chance(quality)
-    if finding is None:
+    if quality.accuracy is not None:
+        commonest = max((label.positives for label in quality.classes), default=0) / quality.examples
+        noise = auc.Z95 * math.sqrt(commonest * (1 - commonest) / quality.examples)
+        if not noise or quality.accuracy > commonest + noise:  # with one class, nothing can beat guessing it
+            return None
+        figure = f"accuracy {quality.accuracy:.3f}"
+        guessing = f"the {commonest:.3f} of always guessing the commonest class"
+    elif quality.mean_auc_low is not None and quality.mean_auc_low <= 0.5:
+        figure, guessing = f"mean AUC {quality.mean_auc:.3f}", "0.5"
+    else:
         return None
-    advice = "Train for longer, or check the learning rate and the labels."
-    return Notice("at-chance", f"The model is no better than chance: {finding}. {advice}")
-
-
-def _accuracy_at_chance(quality: Quality) -> str | None:
-    commonest = max((label.positives for label in quality.classes), default=0) / quality.examples
-    if quality.accuracy is None or commonest in (0, 1):  # with one class, nothing can beat guessing it
-        return None
-    noise = auc.Z95 * math.sqrt(commonest * (1 - commonest) / quality.examples)
-    if quality.accuracy > commonest + noise:
-        return None
-    return (
-        f"on {quality.examples:,} examples, accuracy {quality.accuracy:.3f} is not clearly above the "
-        f"{commonest:.3f} of always guessing the commonest class"
+    return Notice(
+        "at-chance",
+        f"The model is no better than chance: on {quality.examples:,} examples, {figure} is not clearly above "
+        f"{guessing}. Train for longer, or check the learning rate and the labels.",
     )
-
-
-def _auc_at_chance(quality: Quality) -> str | None:
-    if quality.mean_auc_low is None or quality.mean_auc_low > 0.5:
-        return None
-    return f"on {quality.examples:,} examples, mean AUC {quality.mean_auc:.3f} is not clearly above 0.5"
 
 
 def _validate(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> None:
@@ -123,13 +116,15 @@ def _validate(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str]) ->
     limit = len(classes) - 1 if labels.ndim == 1 else 1
     if labels.min() < 0 or labels.max() > limit:
         raise RunError(f"Labels run from {labels.min()} to {labels.max()}; they must lie within 0 to {limit}.")
-    broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
+    check_finite(scores)
+
+
+def check_finite(outputs: np.ndarray) -> None:
+    """Raise unless every example's outputs are finite."""
+    broken = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1))
     if len(broken):
-        raise RunError(
-            f"The model's outputs are not finite for {len(broken):,} of {len(labels):,} examples (the first "
-            f"is number {broken[0] + 1}). Training may have diverged: try a lower --lr, or --precision fp32.",
-            kind="non-finite-scores",
-        )
+        examples = f"{len(broken):,} of {len(outputs):,} examples (the first is number {broken[0] + 1})"
+        raise RunError(f"The model's outputs are not finite for {examples}. {DIVERGED}", kind="non-finite-scores")
 
 
 def _chunks(scores: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

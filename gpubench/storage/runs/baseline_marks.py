@@ -31,6 +31,10 @@ class Mark(Struct, frozen=True, kw_only=True):
     night: str  # the night's `started_at`
     label: str = ""  # only for people who read the file
 
+    def restarts(self, started_at: str) -> bool:
+        """Return whether a night belongs to the new baseline. A retired series that runs again starts one too."""
+        return started_at >= self.night if self.action == "accept" else started_at > self.night
+
 
 class _Stored(Struct):
     format: int

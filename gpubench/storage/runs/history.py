@@ -29,6 +29,10 @@ class Unreadable:
     tag: str | None  # None where it is untagged, or the tag is lost
     group: str | None
 
+    def may_have(self, tag: str | None) -> bool:
+        """Return whether the run may be among those that `--tag` selects."""
+        return tag is None or self.tag in (None, tag)
+
 
 class _Identity(Struct):
     """The fields that place a run, which a result of a newer format has too."""
@@ -78,11 +82,11 @@ def _unreadable(file: Path, message: str) -> Unreadable:
     return Unreadable(file, message, time, None, None)
 
 
-def load_history(folder: Path, *, brief: bool = True) -> History:
-    """Load every run at or below `folder`. Of two copies of a run, the finished one is used."""
+def load_history(path: Path, *, brief: bool = True) -> History:
+    """Load a result file, or every run at or below a folder. Of two copies of a run, the finished one is used."""
     results: dict[str, Result] = {}
     unreadable = []
-    for file in sorted(result_files(folder.absolute()), key=str):
+    for file in sorted(result_files(path.absolute()), key=str):
         try:
             result = load_result(file, brief=brief)
         except DataError as error:

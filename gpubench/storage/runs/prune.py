@@ -3,9 +3,7 @@
 import os
 import shutil
 import socket
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -13,24 +11,22 @@ from filelock import FileLock, Timeout
 
 from gpubench.result import CHECKPOINTS_FOLDER, LOCK_FILE, WEIGHTS_FILE, Result
 from gpubench.storage.runs.history import is_live
-from gpubench.storage.runs.times import time_of
 
 
 @dataclass(frozen=True)
 class Pruned:
-    run: Result
+    """What became of a run's weights and checkpoints. The fields are the keys of `prune --json`."""
+
+    id: str
+    run_dir: str
     state: Literal["deleted", "would-delete", "running", "error"]
-    size_bytes: int = 0
+    bytes: int = 0
     error: str | None = None
 
 
-def _weights_and_checkpoints(run: Result) -> list[Path]:
+def weights_and_checkpoints(run: Result) -> list[Path]:
     paths = [Path(run.run_dir, name) for name in (WEIGHTS_FILE, CHECKPOINTS_FOLDER)]
     return [path for path in paths if os.path.lexists(path)]
-
-
-def has_trained_weights(run: Result) -> bool:
-    return run.status == "ok" and Path(run.run_dir, WEIGHTS_FILE).exists()
 
 
 def _is_folder(path: Path) -> bool:
@@ -40,29 +36,6 @@ def _is_folder(path: Path) -> bool:
 
 def _size_bytes(path: Path) -> int:
     return sum(map(_size_bytes, path.iterdir())) if _is_folder(path) else path.lstat().st_size
-
-
-def lies_in(folder: Path, run: Result) -> bool:
-    """Return whether the run is inside `folder` once links are resolved. Runs that are only linked are not pruned."""
-    return Path(run.run_dir).resolve().is_relative_to(folder.resolve())
-
-
-def prunable(repeats: Iterable[Sequence[Result]], keep: int | None, before: datetime | None) -> list[Result]:
-    """Return the runs to prune: those older than `before` and not among the newest `keep` of their repeats.
-
-    Each set must be oldest first. Only successful runs with weights count towards `keep`, so that failed runs
-    never displace the last trained model.
-    """
-    chosen = []
-    for runs in repeats:
-        newer = 0
-        for run in reversed(runs):
-            paths = _weights_and_checkpoints(run)
-            old = before is None or time_of(run.started_at) < before
-            if paths and old and newer >= (keep or 0):
-                chosen.append(run)
-            newer += has_trained_weights(run)
-    return sorted(chosen, key=lambda run: run.started_at)
 
 
 def _may_run_elsewhere(run: Result) -> bool:
@@ -77,12 +50,12 @@ def _may_run_elsewhere(run: Result) -> bool:
 def prune(run: Result, *, dry_run: bool) -> Pruned:
     """Delete one run's weights and checkpoints, unless it is live, and return the outcome."""
     if is_live(Path(run.run_dir)) or _may_run_elsewhere(run):
-        return Pruned(run, "running")
+        return Pruned(run.id, run.run_dir, "running")
     try:
-        paths = _weights_and_checkpoints(run)
+        paths = weights_and_checkpoints(run)
         size_bytes = sum(map(_size_bytes, paths))
         if dry_run:
-            return Pruned(run, "would-delete", size_bytes)
+            return Pruned(run.id, run.run_dir, "would-delete", size_bytes)
         with FileLock(Path(run.run_dir, LOCK_FILE), timeout=0):  # so that a resume cannot start meanwhile
             for path in paths:
                 if _is_folder(path):
@@ -90,7 +63,8 @@ def prune(run: Result, *, dry_run: bool) -> Pruned:
                 else:
                     path.unlink(missing_ok=True)
     except Timeout:
-        return Pruned(run, "running")
+        return Pruned(run.id, run.run_dir, "running")
     except OSError as error:
-        return Pruned(run, "error", error=f"Cannot delete {error.filename or run.run_dir}: {error.strerror}.")
-    return Pruned(run, "deleted", size_bytes)
+        message = f"Cannot delete {error.filename or run.run_dir}: {error.strerror}."
+        return Pruned(run.id, run.run_dir, "error", error=message)
+    return Pruned(run.id, run.run_dir, "deleted", size_bytes)

@@ -55,14 +55,16 @@ def load_result(path: Path, *, brief: bool = False) -> Result:
     return structs.replace(result, started_at=started_at, run_dir=str(file.parent.absolute()), error=failure)
 
 
-def result_files(folder: Path) -> Iterator[Path]:
-    """Yield the result file of each run at or below `folder`, following symbolic links.
+def result_files(path: Path) -> Iterator[Path]:
+    """Yield `path` if it is a file, or else the result file of each run at or below it, following symbolic links.
 
     A run folder without a result, an unreadable folder and a broken link each yield the path that the result would
     have. Loading that path fails, so the run is reported instead of being silently skipped.
     """
-    if os.path.lexists(folder):
-        yield from _result_files(folder, [Path(os.path.realpath(folder))])
+    if os.path.isdir(path):  # noqa: PTH112
+        yield from _result_files(path, [Path(os.path.realpath(path))])
+    elif os.path.lexists(path):
+        yield path
 
 
 def _result_files(folder: Path, roots: list[Path]) -> Iterator[Path]:

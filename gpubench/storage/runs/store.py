@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from gpubench.errors import DataError, UsageError, unknown_name
 from gpubench.result import RESULT_FILE, Result
 from gpubench.storage import folders
-from gpubench.storage.runs.history import History, load_history, settled, up_to
+from gpubench.storage.runs.history import History, Unreadable, load_history, up_to
 from gpubench.storage.runs.results import load_result, result_files
 from gpubench.storage.runs.times import time_of
 
@@ -30,7 +30,6 @@ RUN_SETTINGS = {"config": ("train", "synthetic"), "weights": TRAINED}
 _FILE_NAMES: dict[Kind, str] = {"sweep": "*.json", "hardware": "*-hardware-*.json"}
 
 _Item = TypeVar("_Item")
-_Found = tuple[list[Result], list[str]]  # results, and a message for each that could not be read
 
 
 class RelativeName(NamedTuple):
@@ -86,23 +85,20 @@ class RunStore:
     def select(self, names: Sequence[str], warn: Callable[[str], None], tag: str | None = None) -> Selection:
         """Return the runs that `names` stand for, or with none, all in the runs folder. Warn of unreadable ones."""
         paths = {name: self.path(name) for name in names}
-        found = [self._at(path) if path else self._by_id(name) for name, path in paths.items()]
-        found = found or [_with_messages(self.history)]
-        skipped = list(dict.fromkeys(problem for _, problems in found for problem in problems))
-        distinct = {result.id: result for results, _ in found for result in results}
+        found = [load_history(path, brief=self.brief) if path else self._by_id(name) for name, path in paths.items()]
+        found = found or [self.history]
+        distinct = {result.id: result for history in found for result in history.results}
         results = sorted(distinct.values(), key=lambda result: (result.started_at, result.id))
-        if not results and len(skipped) == 1:
-            raise DataError(skipped[0])
-        for problem in skipped:
-            warn(f"Skipped: {problem}")
-        if not results:
-            raise UsageError(
-                f"No readable results in {', '.join(names) or self.runs_dir}. "
-                "Run `gpubench train` first, or point --runs-dir at a folder of runs."
-            )
+        skipped = {file.message: file for history in found for file in history.unreadable}
+        results = _usable(results, [*skipped.values()], ", ".join(names) or self.runs_dir, tag, warn)
         named = [path for path in paths.values() if path]
-        tagged = results if tag is None else _tagged(results, tag, "selected runs")
-        return Selection(tagged, named, list(filter(_is_folder_of_runs, named)), skipped)
+        return Selection(results, named, list(filter(_is_folder_of_runs, named)), list(skipped))
+
+    def past(self, now: datetime, tag: str | None, warn: Callable[[str], None]) -> History:
+        """Return the runs folder's runs up to `now`, of any tag. Raise if none has `tag`. Warn of unreadable ones."""
+        history = up_to(now, self.history)
+        _usable(history.results, [file for file in history.unreadable if file.may_have(tag)], self.runs_dir, tag, warn)
+        return history
 
     def file(self, kind: Kind, stored_id: str) -> Path:
         """Return where the sweep or hardware report with this id is stored."""
@@ -145,27 +141,19 @@ class RunStore:
         files = RunStore(path).files("hardware") or _files_in(path, "hardware")
         return files[-1] if files else None
 
-    def _at(self, path: Path) -> _Found:
-        if _is_folder_of_runs(path):
-            return _with_messages(load_history(path, brief=self.brief))
-        try:
-            return [settled(load_result(path))], []
-        except DataError as error:
-            return [], [str(error)]
-
-    def _by_id(self, name: str) -> _Found:
+    def _by_id(self, name: str) -> History:
         """Return the runs that an id or a relative name stands for, and the unreadable ones that may be among them."""
         runs, lost = [run for run in self.history.results if name in (run.id, run.group)], self.history.unreadable
         if not runs and (relative := relative_name(name)):
             runs = self._relative_runs(relative)
             groups, tags = {None, *(run.group for run in runs)}, {relative.tag} - {None}
-            return runs, [file.message for file in lost if file.group in groups or file.tag in tags]
+            return History(runs, [file for file in lost if file.group in groups or file.tag in tags])
         if not runs and name not in (file.group for file in lost):
             raise UsageError(
                 f"{name!r} is not a file or a folder, nor the id of a run or group in {self.runs_dir}. "
                 "`gpubench report` alone lists the runs there."
             )
-        return runs, [file.message for file in lost if file.group in (None, name)]
+        return History(runs, [file for file in lost if file.group in (None, name)])
 
     def _relative_runs(self, name: RelativeName, modes: Collection[str] = ()) -> list[Result]:
         """Return the runs of a tag, or those of one group, oldest first. With `modes`, other modes do not count.
@@ -204,8 +192,19 @@ def with_run_folders(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {**flags, **{name: store.pinned(flags[name], RUN_SETTINGS[name]) for name in named}}
 
 
-def _with_messages(history: History) -> _Found:
-    return history.results, [file.message for file in history.unreadable]
+def _usable(
+    runs: list[Result], skipped: list[Unreadable], source: object, tag: str | None, warn: Callable[[str], None]
+) -> list[Result]:
+    """Warn of the `skipped` files, and return the runs that `tag` selects. Raise if there are none."""
+    if not runs and len(skipped) == 1:
+        raise DataError(skipped[0].message)
+    for file in skipped:
+        warn(f"Skipped: {file.message}")
+    if not runs:
+        raise UsageError(
+            f"No readable results in {source}. Run `gpubench train` first, or point --runs-dir at a folder of runs."
+        )
+    return runs if tag is None else _tagged(runs, tag, f"runs in {source}")
 
 
 def _is_folder_of_runs(path: Path) -> bool:

@@ -13,7 +13,7 @@ from gpubench.errors import DataError
 from gpubench.models.flops import training_flops
 from gpubench.protocol import SCORES_FILE, Job, Phase, ProcessJob, Ready, Scored
 from gpubench.result import ModelInfo
-from gpubench.scoring.outputs import Outputs
+from gpubench.scoring.by_task import Outputs
 from gpubench.storage.arrays import save_arrays
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
 from gpubench.worker.batches.source import open_source

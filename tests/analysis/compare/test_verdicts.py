@@ -3,7 +3,7 @@ import pytest
 from msgspec import structs
 
 from gpubench.analysis.alignment import match, variants
-from gpubench.analysis.compare.failures import strict_failures, worse_quality
+from gpubench.analysis.compare.failures import concerns_of
 from gpubench.analysis.compare.verdicts import compare
 from gpubench.analysis.history.trend import DEFAULT_THRESHOLDS
 from gpubench.result import ClassQuality, Quality
@@ -24,7 +24,7 @@ from tests.nights import custom_model, night, trained
 )
 def test_strict_fails_for_an_unproven_drop_another_model_or_a_lost_score(a, b, fails):
     compared = compare(*variants(a), *variants(b), DEFAULT_THRESHOLDS)
-    assert bool(strict_failures([compared], [], DEFAULT_THRESHOLDS)) == fails
+    assert any(level != "doubt" for level, _ in concerns_of(compared, DEFAULT_THRESHOLDS)) == fails
 
 
 def seeds(aucs):
@@ -38,7 +38,8 @@ def seeds(aucs):
 
 
 def worse(a, b):
-    return worse_quality([compare(seeds(a), seeds(b), DEFAULT_THRESHOLDS)], DEFAULT_THRESHOLDS)
+    concerns = concerns_of(compare(seeds(a), seeds(b), DEFAULT_THRESHOLDS), DEFAULT_THRESHOLDS)
+    return [sentence for level, sentence in concerns if level == "worse"]
 
 
 def test_one_class_that_collapses_fails_though_the_accuracy_holds():

@@ -39,7 +39,7 @@ def test_five_nights_are_the_least_history():
 
 
 def test_the_trend_gives_each_night_its_band():
-    points = trend(all_series([*steady(8), night(8, 500)])[0]).points
+    points = trend(all_series([*steady(8), night(8, 500)])[0].nights)
     assert [point.verdict for point in points] == ["inconclusive"] * 5 + ["ok"] * 3 + ["slower"]
     assert points[0].throughput.low is None
     last = points[-1].throughput

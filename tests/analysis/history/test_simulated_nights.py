@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from gpubench.analysis.history.series import Night, Series, key_of
+from gpubench.analysis.history.series import Night
 from gpubench.analysis.history.trend import trend
 from gpubench.machine_info import Resources
 from gpubench.result import Quality, Throughput
@@ -17,12 +17,11 @@ from tests.nights import night
 
 MACHINES = int(os.environ.get("GPUBENCH_TEST_MACHINES", "200"))
 RUNS = [night(day, resources=Resources()) for day in range(60)]
-KEY = key_of(RUNS[0])
 
 
 def verdicts(nightly_runs):
     nights = [Night(runs[0].group, runs) for runs in nightly_runs]
-    return [point.alarm for point in trend(Series("id", "label", KEY, nights)).points]
+    return [point.alarm for point in trend(nights)]
 
 
 def run(day, rate, **changes):

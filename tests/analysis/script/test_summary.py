@@ -153,7 +153,7 @@ def test_a_night_on_which_the_script_fails_before_a_step_joins_its_series():
 def test_check_fails_a_night_on_which_the_script_exits_0_without_a_timed_step(processes):
     idle = structs.replace(judged(*processes), id="b", group="b", started_at="2026-01-02T00:00:00.000Z")
     (series,) = all_series([judged(process({"forward": 1})), idle])
-    assert [point.verdict for point in trend(series, [], Thresholds()).points] == ["inconclusive", "failed"]
+    assert [point.verdict for point in trend(series.nights, [], Thresholds())] == ["inconclusive", "failed"]
 
 
 def test_a_line_that_waits_for_the_gpu_is_not_charged_with_the_work_that_it_waits_for():

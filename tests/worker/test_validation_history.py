@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench.analysis.validation import add_cycle
 from gpubench.result import Validation
+from gpubench.worker.training import add_cycle
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=200))
