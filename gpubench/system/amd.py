@@ -1,4 +1,4 @@
-"""The `Driver` for AMD's cards, through amdsmi."""
+"""Find and read AMD's cards, through amdsmi."""
 
 import hashlib
 import importlib
@@ -16,14 +16,19 @@ from gpubench.hardware_report import CardState
 from gpubench.machine_info import Gpu
 from gpubench.makers import AMD, AMD_UUID
 from gpubench.result import Notice
-from gpubench.system.driver import DriverFault, Inventory, PhysicalCard, inventory_of, link_counts, optional
+from gpubench.system.driver import Card, DriverFault, Inventory, PhysicalCard, inventory_of, optional
 
 ACCESS_FIX = "Join the groups render and video; start a container with --device /dev/kfd --device /dev/dri."
+_INSTALL_FIX = (
+    "Install ROCm's amd-smi-lib, or set ROCM_PATH to it, and `pip install amdsmi`; "
+    "if their versions differ, `pip install /opt/rocm/share/amd_smi`."
+)
 _NO_PERMISSION, _NOT_LOADED = 10, 34  # amdsmi's status codes
+_FIXES = {_NO_PERMISSION: ACCESS_FIX, _NOT_LOADED: "Run `sudo modprobe amdgpu`."}
 _XGMI = 2  # of its types of link
 _PAGE_PENDING, _PAGE_UNRESERVABLE = 1, 2  # of its states of a bad page
 _MIB = 2**20
-_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # of PCIe, by MT/s
+_GENERATIONS: dict[int | None, int] = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # of PCIe, by MT/s
 # The firmware counts its cycles, and those in which each limit held the clocks down. These counters are read directly,
 # because amdsmi's summary of them, `get_violation_status`, sleeps for a tenth of a second for each card.
 _THROTTLE_COUNTERS = {
@@ -81,37 +86,18 @@ def list_cards() -> tuple[Inventory, list[PhysicalCard]]:
     """The inventory is in the driver's order, and the physical cards are in HIP's."""
     try:
         _binding()
-    except Exception as error:
-        return Inventory(problem=_import_problem(error), maker=AMD), []
+    except Exception as error:  # it never counts as broken: a CPU with AMD's built-in graphics needs no ROCm
+        problem = DriverFault(f"The package amdsmi will not load ({error}).", _INSTALL_FIX, "no-driver")
+        return Inventory(problem=problem, maker=AMD), []
     try:
         with session():
             found, notices = _listing()
             version = optional(lambda: _known(_ask("get_gpu_driver_info", found[0][1])["driver_version"]))
     except OSError as error:
-        return Inventory(problem=_problem(error), maker=AMD), []
+        fix = _FIXES.get(error.errno or 0, f"Look at {AMD.status} and `dmesg`.")
+        return Inventory(problem=DriverFault(f"The AMD driver does not work ({error.strerror}).", fix), maker=AMD), []
     cards = [PhysicalCard(gpu) for gpu, _ in found]
     return inventory_of(sorted(cards, key=lambda card: card.gpu.index or 0), notices, version, AMD), cards
-
-
-def _import_problem(error: Exception) -> DriverFault:
-    """Say why amdsmi will not load. It never counts as broken: a CPU with AMD's built-in graphics needs no ROCm."""
-    if isinstance(error, ModuleNotFoundError):
-        fix = "Run `pip install amdsmi`."
-        return DriverFault("no-driver", "The package amdsmi is not installed.", fix)
-    if isinstance(error, KeyError):
-        fix = "Install ROCm's package amd-smi-lib, or set ROCM_PATH to where it is."
-        return DriverFault("no-driver", "ROCm's libamd_smi.so will not load.", fix)
-    fix = "Install the one that came with ROCm: `pip install /opt/rocm/share/amd_smi`."
-    return DriverFault("no-driver", f"The package amdsmi does not fit ROCm's library ({error}).", fix)
-
-
-def _problem(error: OSError) -> DriverFault:
-    if error.errno == _NOT_LOADED:
-        return DriverFault("not-loaded", "The amdgpu kernel module is not loaded.", "Run `sudo modprobe amdgpu`.")
-    if error.errno == _NO_PERMISSION:
-        return DriverFault("blocked", "The system blocks access to the AMD driver.", ACCESS_FIX)
-    seen = f"The AMD driver does not answer ({error.strerror})."
-    return DriverFault("broken", seen, f"Look at {AMD.status} and `dmesg`.")
 
 
 def _listing() -> tuple[list[tuple[Gpu, Any]], list[Notice]]:
@@ -164,7 +150,7 @@ def _gpu(handle: Any, index: int, serial: str | None, number: int, modes: dict[s
         memory_bytes=optional(lambda: _ask("get_gpu_vram_usage", handle)["vram_total"] * _MIB),
         architecture=architecture if len(architecture) in (6, 7) else None,  # an unknown one reads 0 or all ones
         power_limit_watts=_power_limit(handle, "power_cap"),
-        pcie_generation=_generation(_pcie(handle, "max_pcie_speed")),
+        pcie_generation=_GENERATIONS.get(_pcie(handle, "max_pcie_speed")),
         pcie_width=_pcie(handle, "pcie_width"),
     )
 
@@ -178,18 +164,13 @@ def _pcie(handle: Any, key: str) -> int | None:
     return optional(lambda: int(_ask("get_pcie_info", handle)[part][key])) or None
 
 
-def _generation(speed: int | None) -> int | None:
-    return _GENERATIONS.get(speed or 0)
-
-
-class AmdCard:
+class AmdCard(Card):
     """A card or a partition. The energy counter is left unread, as it is wrong on some cards."""
 
-    def __init__(self, gpu: Gpu, handle: Any) -> None:
-        self._handle = handle
+    def __init__(self, uuid: str) -> None:
+        gpu, self._handle = _find(uuid)
         self._shares_power = "MI250" in gpu.name or gpu.name.endswith("PX")
         self._cycles: dict[str, Any] = {}
-        self._earlier_links: dict[int, bool] = {}
         optional(self._throttle_reasons)  # sets the counters that the first reading starts from
 
     def meters(self) -> dict[str, Callable[[], Any]]:
@@ -203,9 +184,9 @@ class AmdCard:
             "throttle_reasons": self._throttle_reasons,
         }
 
-    def free_bytes(self) -> int:
+    def free_and_total_bytes(self) -> tuple[int, int]:
         memory = self._get("gpu_vram_usage")
-        return int(memory["vram_total"] - memory["vram_used"]) * _MIB
+        return (memory["vram_total"] - memory["vram_used"]) * _MIB, memory["vram_total"] * _MIB
 
     def process_ids(self) -> list[int]:
         """A process that has opened ROCm is listed on every card, so only those with memory on this one count."""
@@ -213,19 +194,15 @@ class AmdCard:
         return [process["pid"] for process in listed if process["memory_usage"]["vram_mem"]]
 
     def pcie_link(self) -> tuple[int | None, int | None]:
-        return _generation(_pcie(self._handle, "pcie_speed")), _pcie(self._handle, "pcie_width")
+        return _GENERATIONS.get(_pcie(self._handle, "pcie_speed")), _pcie(self._handle, "pcie_width")
 
     def memory_errors(self) -> int | None:
         return optional(lambda: int(self._get("gpu_total_ecc_count")["uncorrectable_count"]))
-
-    def watch_faults(self) -> None:
-        self._earlier_links = self._links()
 
     def condition(self) -> CardState:
         """The best PCIe link that card and slot share is left out: amdsmi knows only the card's end."""
         pages = optional(lambda: {page["status"] for page in self._get("gpu_bad_page_info")})
         return CardState(
-            **link_counts(self._earlier_links, self._links()),
             power_limit_watts=_power_limit(self._handle, "power_cap"),
             default_power_limit_watts=_power_limit(self._handle, "default_power_cap"),
             remapping_failed=None if pages is None else _PAGE_UNRESERVABLE in pages,
@@ -239,11 +216,8 @@ class AmdCard:
         kind = "xgmi" if link["type"] == _XGMI else "pcie"
         return kind if link["hops"] <= 1 else f"{kind}-{link['hops']}-hops"
 
-    def close(self) -> None:
-        """There is nothing to release."""
-
-    def _links(self) -> dict[int, bool]:
-        """Return whether each xGMI link is up. One that is disabled, as the card's link to itself is, is left out."""
+    def links(self) -> dict[int, bool]:
+        """One that is disabled, as the card's link to itself is, is left out."""
         states = optional(lambda: self._get("gpu_xgmi_link_status")["status"]) or []
         return {link: state == "U" for link, state in enumerate(states) if state in ("U", "D")}
 
@@ -279,12 +253,3 @@ def _find(uuid: str) -> tuple[Gpu, Any]:
         if gpu.uuid == uuid:
             return gpu, handle
     raise LookupError("the driver no longer lists the card")
-
-
-def open_card(uuid: str) -> AmdCard:
-    return AmdCard(*_find(uuid))
-
-
-def used_share(uuid: str) -> float:
-    memory = _ask("get_gpu_vram_usage", _find(uuid)[1])
-    return float(memory["vram_used"] / memory["vram_total"])

@@ -1,9 +1,9 @@
-"""The interface to a maker's driver. The modules `nvml` and `amd` each implement `Driver` and `Card`."""
+"""The interface to a maker's driver. `nvml` and `amd` each have `list_cards`, `session` and a subclass of `Card`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 from gpubench.hardware_report import CardState
 from gpubench.machine_info import Gpu
@@ -15,15 +15,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DriverFault:
-    """Why no GPU can be listed. Every kind except "no-driver" means that an installed driver does not work."""
+    """Why no GPU can be used. `code` is that of doctor's finding."""
 
-    kind: Literal["no-driver", "no-library", "not-loaded", "mismatch", "blocked", "cuda", "broken"]
     message: str
     fix: str
-
-    @property
-    def broken(self) -> bool:
-        return self.kind != "no-driver"
+    code: Literal["driver-broken", "no-driver", "no-gpu", "gpu-unsupported"] = "driver-broken"
 
 
 @dataclass(frozen=True)
@@ -48,50 +44,52 @@ class Inventory:
     problem: DriverFault | None = None
     notices: list[Notice] = field(default_factory=list)
     mask: str | None = None  # the value of `variable`
-    unsupported: str | None = None  # where no card is listed: a sentence about a GPU that cannot be used
     maker: Maker = NVIDIA
     variable: str = "CUDA_VISIBLE_DEVICES"  # the one that chose `visible`
 
+    def has(self, code: str) -> bool:
+        """Tell whether its problem is the one with this code."""
+        return self.problem is not None and self.problem.code == code
 
-class Card(Protocol):
-    """One GPU, in an open session. A missing reading is None where the type allows that, and raises otherwise."""
+
+class Card:
+    """One GPU, in an open session of its driver. This base class is a card that the driver could not open.
+
+    A missing reading is None where the type allows that, and raises otherwise.
+    """
 
     def meters(self) -> dict[str, Callable[[], Any]]:
         """Return how to read each field of a `GpuSample`, in that field's unit."""
+        return {}
 
-    def free_bytes(self) -> int: ...
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        raise LookupError("the driver does not answer")
 
-    def process_ids(self) -> list[int]: ...
+    def process_ids(self) -> list[int]:
+        return []
 
     def pcie_link(self) -> tuple[int | None, int | None]:
         """Return the link's generation and width at this moment."""
+        return None, None
+
+    def links(self) -> dict[int, bool]:
+        """Return whether each of its links to other cards, NVLink or xGMI, is up."""
+        return {}
 
     def memory_errors(self) -> int | None:
         """Return the uncorrected errors since the driver loaded."""
+        return None
 
-    def watch_faults(self) -> None:
-        """Start watching for lost links and error events, which `condition` reports. Call `close` afterwards."""
+    def watch_events(self, session: ExitStack) -> None:
+        """Listen for the driver's error events, which `condition` reports, until `session` closes."""
 
     def condition(self) -> CardState:
-        """Return the card's limits, and the faults of its memory and links."""
+        """Return the card's limits and faults."""
+        return CardState()
 
     def path_to(self, other: Any) -> str | None:
-        """Return what joins it to another card of its maker, such as "nvlink", "xgmi" or "pcie-switch"."""
-
-    def close(self) -> None: ...
-
-
-class Driver(Protocol):
-    def session(self) -> AbstractContextManager[None]:
-        """Keep the driver's library open. Sessions nest."""
-
-    def list_cards(self) -> tuple[Inventory, list[PhysicalCard]]:
-        """Return the inventory as far as the driver knows it, and the physical cards. It never raises."""
-
-    def open_card(self, uuid: str) -> Card: ...
-
-    def used_share(self, uuid: str) -> float:
-        """Return the share of this GPU's memory that is not free."""
+        """Return what joins it to another card of its class, such as "nvlink", "xgmi" or "pcie-switch"."""
+        return None
 
 
 def optional(read: Callable[[], T]) -> T | None:
@@ -102,17 +100,14 @@ def optional(read: Callable[[], T]) -> T | None:
         return None
 
 
-def link_counts(earlier: dict[int, bool], now: dict[int, bool]) -> dict[str, Any]:
-    """Return the fields of `CardState` for the links between cards, given which were up before and are now."""
-    up, lost = sum(now.values()), sum(earlier.get(link, False) and not is_up for link, is_up in now.items())
-    return {"nvlinks_up": up, "nvlinks_down": len(now) - up, "nvlinks_lost": lost} if now else {}
-
-
 def inventory_of(cards: list[PhysicalCard], notices: list[Notice], version: str | None, maker: Maker) -> Inventory:
     """Return the inventory of the cards that could be read. If every card is unreadable, the driver is broken."""
     gpus = [gpu for card in cards for gpu in card.devices]
-    if notices and not gpus:
-        seen = " ".join(notice.message for notice in notices)
-        problem = DriverFault("broken", seen, f"Look at {maker.status} and `dmesg`.")
-        return Inventory(driver=version, problem=problem, maker=maker)
-    return Inventory(gpus, driver=version, notices=notices, maker=maker)
+    if gpus:
+        return Inventory(gpus, driver=version, notices=notices, maker=maker)
+    if notices:
+        problem = DriverFault(" ".join(notice.message for notice in notices), f"Look at {maker.status} and `dmesg`.")
+    else:
+        fix = "To use one, ask the scheduler or the container for it (--gres=gpu:1, --gpus all)."
+        problem = DriverFault(f"The {maker.name} driver shows no GPU.", fix, "no-gpu")
+    return Inventory(driver=version, problem=problem, maker=maker)

@@ -4,6 +4,7 @@ import platform
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -13,10 +14,11 @@ from gpubench.machine_info import Gpu
 from gpubench.makers import AMD, maker_of
 from gpubench.result import Notice
 from gpubench.system import amd, cuda_child, nvml
-from gpubench.system.driver import Driver, DriverFault, Inventory
+from gpubench.system.driver import Card, DriverFault, Inventory
 from gpubench.system.visibility import VARIABLE, hides_all, parse_visible, seen_by_hip
 
 AMD_DEVICE = Path("/dev/kfd")  # through which ROCm reaches AMD's GPUs
+ASK_DOCTOR = "Run `gpubench doctor` for more."
 _NUMBER = re.compile(r"[0-9]{1,6}")
 _CUDA_FIXES = {
     34: "A stub libcuda.so.1 hides the driver's: take the toolkit's `stubs` folder off LD_LIBRARY_PATH.",
@@ -27,15 +29,18 @@ _CUDA_FIXES = {
 _CUDA_FIX = "Check that /dev/nvidia-uvm exists (`sudo modprobe nvidia_uvm`), or reboot."
 
 
-def driver_of(uuid: str) -> Driver:
-    return amd if maker_of(uuid) is AMD else nvml
+def open_card(uuid: str, sessions: ExitStack) -> Card:
+    """Return the card, which can be read until `sessions` closes. Raise if its driver does not answer."""
+    session, card = (amd.session, amd.AmdCard) if maker_of(uuid) is AMD else (nvml.session, nvml.NvidiaCard)
+    sessions.enter_context(session())
+    return card(uuid)
 
 
 def fullest_share(uuids: Sequence[str]) -> float:
     """Return the largest share of its memory that any of these GPUs has in use."""
-    driver = driver_of(uuids[0])
-    with driver.session():
-        return max(map(driver.used_share, uuids))
+    with ExitStack() as sessions:
+        sizes = [open_card(uuid, sessions).free_and_total_bytes() for uuid in uuids]
+    return max(1 - free / total for free, total in sizes)
 
 
 def discover(env: Mapping[str, str]) -> Inventory:
@@ -51,23 +56,22 @@ def discover(env: Mapping[str, str]) -> Inventory:
 def _without_nvidia(nvidia: Inventory, env: Mapping[str, str]) -> Inventory:
     """Return AMD's cards, or else name any GPU whose owner would take the CPU's figures for the GPU's."""
     rocm_build = any("rocm" in wheel.version for wheel in metadata.distributions(name="torch"))
-    if nvidia.problem and nvidia.problem.broken and not rocm_build:  # a CPU's own graphics must not hide that
+    if nvidia.has("driver-broken") and not rocm_build:  # a CPU's own graphics must not hide that
         return nvidia
     listed, cards = amd.list_cards()
     if listed.cards:
         return seen_by_hip(listed, cards, env)
-    if AMD_DEVICE.exists():
-        if listed.problem and listed.problem.broken:
-            return listed
-        why = f"{listed.problem.message} {listed.problem.fix}" if listed.problem else "Its driver lists none."
-        return replace(listed, unsupported=f"This machine has an AMD GPU that gpubench cannot reach. {why}")
-    if rocm_build:
-        return replace(nvidia, unsupported=f"PyTorch is built for AMD GPUs (ROCm), but there is no {AMD_DEVICE}.")
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        return replace(
-            nvidia, unsupported="This machine has an Apple GPU, and gpubench can use only NVIDIA's and AMD's."
-        )
-    return nvidia
+    found = listed if AMD_DEVICE.exists() else nvidia
+    if found is listed and listed.problem:
+        seen = f"This machine has an AMD GPU that gpubench cannot reach. {listed.problem.message} {listed.problem.fix}"
+    elif rocm_build:
+        seen = f"PyTorch is built for AMD GPUs (ROCm), but there is no {AMD_DEVICE}."
+    elif (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        seen = "This machine has an Apple GPU, and gpubench can use only NVIDIA's and AMD's."
+    else:
+        return nvidia
+    unsupported = DriverFault(seen, "To measure the CPU, use --gpus cpu.", "gpu-unsupported")
+    return found if found.has("driver-broken") else replace(found, problem=unsupported)
 
 
 def _confirm_with_cuda(parsed: Inventory, env: Mapping[str, str]) -> Inventory:
@@ -81,18 +85,15 @@ def _confirm_with_cuda(parsed: Inventory, env: Mapping[str, str]) -> Inventory:
     if "code" in answer or answer.get("uuids") == []:
         seen = f"The driver shows {names(parsed.visible)}, but CUDA does not start"
         fix = _CUDA_FIXES.get(answer.get("code", 0), _CUDA_FIX)
-        problem = DriverFault("cuda", f"{seen} ({answer.get('error', 'no device')}).", fix)
+        problem = DriverFault(f"{seen} ({answer.get('error', 'no device')}).", fix)
         return replace(parsed, visible=[], problem=problem)
     alike = len({gpu.name for gpu in parsed.cards}) == 1
     by_uuid = (parsed.mask or "").strip().startswith(("GPU-", "MIG-"))
     if alike or by_uuid or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return parsed
-    guess = Notice(
-        "gpu-order",
-        f"CUDA could not be asked for its order of these unlike cards "
-        f"({answer.get('unanswered', 'it names a card that the driver does not')}), so they are numbered by "
-        f"PCI bus. Put UUIDs in {VARIABLE} to be sure.",
-    )
+    why = answer.get("unanswered", "it names a card that the driver does not")
+    seen = f"CUDA could not be asked for its order of these unlike cards ({why}), so they are numbered by PCI bus."
+    guess = Notice("gpu-order", f"{seen} Put UUIDs in {VARIABLE} to be sure.")
     return replace(parsed, notices=[*parsed.notices, guess])
 
 
@@ -113,10 +114,10 @@ def choose(inventory: Inventory, gpus: str, gpu_ids: str | None) -> tuple[list[G
         unused = f"--gpus 0 is a count, so this runs on the CPU beside {names(inventory.visible)}."
         notice = Notice("gpus-unused", f"{unused} For the first GPU, use --gpu-ids 0.")
         return [], [notice] if inventory.visible else []
-    elif want == "auto" and not inventory.visible and not (inventory.problem and inventory.problem.broken):
-        fallback = Notice("cpu-fallback", f"Running on the CPU. {_describe_visible(inventory)}")
+    elif want == "auto" and not inventory.visible and not inventory.has("driver-broken"):
+        fallback = Notice("cpu-fallback", f"Running on the CPU. {describe_visible(inventory)}")
         # Do not warn on a machine with no driver, unless it has another GPU or CUDA_VISIBLE_DEVICES names a card.
-        gpu_expected = inventory.unsupported or inventory.problem is None or not hides_all(inventory.mask or "")
+        gpu_expected = not inventory.has("no-driver") or not hides_all(inventory.mask or "")
         return [], [*inventory.notices, fallback] if gpu_expected else []
     else:
         chosen = _by_count(inventory, want)
@@ -137,38 +138,29 @@ def _parse_gpus_flag(gpus: str) -> str | int:
     raise UsageError(f"--gpus must be auto, all, cpu or a count, not {gpus!r}.{hint}")
 
 
-def _describe_visible(inventory: Inventory) -> str:
-    if inventory.unsupported and not (inventory.problem and inventory.problem.broken):
-        return inventory.unsupported
+def describe_visible(inventory: Inventory) -> str:
+    """Return a sentence on how many GPUs can be used, and why no more."""
     if inventory.problem:
         return inventory.problem.message
-    if not inventory.cards:
-        return "The NVIDIA driver shows no GPU."
     shown, total = len(inventory.visible), len(inventory.cards)
     if inventory.mask is not None:
         return f"{inventory.variable}={inventory.mask or repr('')} shows {shown} of the driver's {total}."
     return f"This machine has {total}." if shown == total else f"CUDA shows {shown} of the driver's {total}."
 
 
-class TooFewGpus(DeviceError):
-    """Fewer GPUs are visible than were asked for. `seen` and `fix` are kept apart for `doctor`."""
-
-    def __init__(self, inventory: Inventory, asked: str) -> None:
-        seen = [asked, _describe_visible(inventory), *(notice.message for notice in inventory.notices)]
-        if inventory.problem and inventory.problem.broken:
-            seen.append(inventory.problem.fix)
-        self.seen, self.fix = " ".join(seen), f"Use --gpus {len(inventory.visible) or 'cpu'}"
-        super().__init__(f"{self.seen} {self.fix}, or run `gpubench doctor`.")
+def _too_few(inventory: Inventory, asked: str) -> DeviceError:
+    seen = [asked, describe_visible(inventory), *(notice.message for notice in inventory.notices)]
+    if inventory.problem and inventory.has("driver-broken"):
+        seen.append(inventory.problem.fix)
+    return DeviceError(f"{' '.join(seen)} Use --gpus {len(inventory.visible) or 'cpu'}. {ASK_DOCTOR}")
 
 
 def _by_count(inventory: Inventory, want: str | int) -> list[Gpu]:
-    if isinstance(want, int):
-        if want > len(inventory.visible):
-            raise TooFewGpus(inventory, f"Asked for {want} GPU{'s' if want > 1 else ''}.")
-        return inventory.visible[:want]
-    if not inventory.visible:
-        raise TooFewGpus(inventory, f"--gpus {want} found no GPU that can be used.")
-    return list(inventory.visible)
+    count = want if isinstance(want, int) else len(inventory.visible) or 1
+    if count > len(inventory.visible):
+        asked = f"Asked for {count} GPUs." if count > 1 else f"--gpus {want} found no GPU that can be used."
+        raise _too_few(inventory, asked)
+    return inventory.visible[:count]
 
 
 def _by_ids(inventory: Inventory, want: str | int, gpu_ids: str) -> list[Gpu]:
@@ -178,7 +170,7 @@ def _by_ids(inventory: Inventory, want: str | int, gpu_ids: str) -> list[Gpu]:
     if want not in ("auto", "all", len(entries)):
         raise UsageError(f"--gpus {want} contradicts --gpu-ids {gpu_ids}. Give only one of them.")
     if not inventory.visible:
-        raise TooFewGpus(inventory, f"Asked for --gpu-ids {gpu_ids}.")
+        raise _too_few(inventory, f"Asked for --gpu-ids {gpu_ids}.")
     chosen = [_by_id(inventory, entry) for entry in entries]
     if len(set(chosen)) < len(chosen):
         raise UsageError(f"--gpu-ids {gpu_ids} names one GPU twice. List each once.")
@@ -200,4 +192,4 @@ def _by_id(inventory: Inventory, entry: str) -> Gpu:
     hidden = not numbered and any(map(begins, inventory.cards))
     unshown = f"is a GPU that {inventory.maker.runtime} is not shown; name it in {inventory.variable}"
     why = unshown if hidden else "is no visible GPU"
-    raise DeviceError(f"--gpu-ids {entry} {why}. {_describe_visible(inventory)} Choose from {choices}.")
+    raise DeviceError(f"--gpu-ids {entry} {why}. {describe_visible(inventory)} Choose from {choices}.")

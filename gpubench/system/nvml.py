@@ -1,7 +1,7 @@
-"""The `Driver` for NVIDIA's cards, through NVML."""
+"""Find and read NVIDIA's cards, through NVML."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from gpubench.hardware_report import CardState
 from gpubench.machine_info import Gpu
 from gpubench.makers import NVIDIA
 from gpubench.result import Notice
-from gpubench.system.driver import DriverFault, Inventory, PhysicalCard, inventory_of, link_counts, optional
+from gpubench.system.driver import Card, DriverFault, Inventory, PhysicalCard, inventory_of, optional
 
 # Exists only if this system or container has been given a GPU. /proc/driver/nvidia also exists in those without.
 CONTROL_DEVICE = Path("/dev/nvidiactl")
@@ -36,10 +36,19 @@ _PATHS = {
     pynvml.NVML_TOPOLOGY_NODE: "socket",
     pynvml.NVML_TOPOLOGY_SYSTEM: "between-sockets",
 }
+_ACCESS_FIX = "Check the permissions of /dev/nvidia*; under a scheduler, ask for a GPU (--gres=gpu:1)."
+_FIXES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: REINSTALL_DRIVER,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "Run `sudo modprobe nvidia`; after a kernel upgrade, reinstall and reboot.",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "Reboot to finish the driver's upgrade.",
+    pynvml.NVML_ERROR_NO_PERMISSION: _ACCESS_FIX,
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: _ACCESS_FIX,
+}
 
 
 @contextmanager
 def session() -> Iterator[None]:
+    """Keep the driver's library open. Sessions nest."""
     pynvml.nvmlInit()
     try:
         yield
@@ -49,6 +58,7 @@ def session() -> Iterator[None]:
 
 
 def list_cards() -> tuple[Inventory, list[PhysicalCard]]:
+    """Return the inventory as far as the driver knows it, and the physical cards. It never raises."""
     try:
         with session():
             return _listing()
@@ -105,45 +115,14 @@ def _gpu(handle: Any, card: Any, index: int) -> Gpu:
 
 
 def _problem(error: Any) -> DriverFault:
-    match error.value:
-        case pynvml.NVML_ERROR_LIBRARY_NOT_FOUND if not CONTROL_DEVICE.exists():
-            return DriverFault(
-                "no-driver",
-                "No NVIDIA driver is installed.",
-                "To use a GPU, install the driver; start a container with `docker run --gpus all`.",
-            )
-        case pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            return DriverFault(
-                "no-library",
-                f"{CONTROL_DEVICE} exists, but the driver's libnvidia-ml.so.1 will not load.",
-                REINSTALL_DRIVER,
-            )
-        case pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
-            return DriverFault(
-                "not-loaded",
-                "The NVIDIA driver is installed, but its kernel module is not loaded.",
-                "Run `sudo modprobe nvidia`; after a kernel upgrade, reinstall the driver and reboot.",
-            )
-        case pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            return DriverFault(
-                "mismatch",
-                "The NVIDIA driver's libraries and its kernel module are of different versions.",
-                "Reboot to finish the driver's upgrade.",
-            )
-        case pynvml.NVML_ERROR_NO_PERMISSION | pynvml.NVML_ERROR_OPERATING_SYSTEM:
-            return DriverFault(
-                "blocked",
-                f"The system blocks access to the NVIDIA driver ({error}).",
-                "Check the permissions of /dev/nvidia*; under a scheduler, ask for a GPU (--gres=gpu:1).",
-            )
-    return DriverFault(
-        "broken",
-        f"The NVIDIA driver does not answer ({error}).",
-        "Look at `nvidia-smi` and `dmesg`; in a container, restart the container.",
-    )
+    if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and not CONTROL_DEVICE.exists():
+        fix = "To use a GPU, install the driver; start a container with `docker run --gpus all`."
+        return DriverFault("No NVIDIA driver is installed.", fix, "no-driver")
+    fix = _FIXES.get(error.value, "Look at `nvidia-smi` and `dmesg`; in a container, restart the container.")
+    return DriverFault(f"The NVIDIA driver is installed, but does not work ({error}).", fix)
 
 
-class NvidiaCard:
+class NvidiaCard(Card):
     """A card or a MIG instance, found by UUID because NVML and CUDA number cards differently."""
 
     def __init__(self, uuid: str) -> None:
@@ -151,14 +130,13 @@ class NvidiaCard:
         self._handle = self._card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         if uuid.startswith("MIG-"):
             self._card = optional(lambda: pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._handle))
-        self._earlier_nvlinks: dict[int, bool] = {}
         self._xids: set[int] = set()
         self._events: Any = None
 
     def meters(self) -> dict[str, Callable[[], Any]]:
         card = self._card or self._handle
         return {
-            "utilization_percent": self._utilization,
+            "utilization_percent": lambda: int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu),
             "memory_bytes": self._memory_bytes,
             "power_watts": lambda: pynvml.nvmlDeviceGetPowerUsage(self._whole_card()) / 1000,
             "energy_joules": lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._whole_card()) / 1000,
@@ -170,8 +148,9 @@ class NvidiaCard:
             "throttle_reasons": lambda: _throttle_reasons(card),
         }
 
-    def free_bytes(self) -> int:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).free)
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
+        return memory.free, memory.total
 
     def process_ids(self) -> list[int]:
         return [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)]
@@ -179,22 +158,20 @@ class NvidiaCard:
     def pcie_link(self) -> tuple[int | None, int | None]:
         return self._ask("nvmlDeviceGetCurrPcieLinkGeneration"), self._ask("nvmlDeviceGetCurrPcieLinkWidth")
 
-    def watch_faults(self) -> None:
-        self._earlier_nvlinks = self._nvlinks()
+    def watch_events(self, session: ExitStack) -> None:
         self._events = optional(pynvml.nvmlEventSetCreate) if self._card else None
         if self._events:
             critical = pynvml.nvmlEventTypeXidCriticalError
             optional(lambda: pynvml.nvmlDeviceRegisterEvents(self._card, critical, self._events))
+            session.callback(optional, lambda: pynvml.nvmlEventSetFree(self._events))
 
     def condition(self) -> CardState:
-        limit, default = (
-            self._ask(f"nvmlDeviceGet{name}Limit") for name in ("EnforcedPower", "PowerManagementDefault")
-        )
+        limit = self._ask("nvmlDeviceGetEnforcedPowerLimit")
+        default = self._ask("nvmlDeviceGetPowerManagementDefaultLimit")
         # The answer is (corrected rows, uncorrected rows, pending, failed).
         rows = optional(lambda: pynvml.nvmlDeviceGetRemappedRows(self._card)) if self._card else None
         pending = rows[2] if rows else self._ask("nvmlDeviceGetRetiredPagesPendingStatus")  # older cards retire pages
         return CardState(
-            **link_counts(self._earlier_nvlinks, self._nvlinks()),
             max_pcie_generation=self._ask("nvmlDeviceGetMaxPcieLinkGeneration"),
             max_pcie_width=self._ask("nvmlDeviceGetMaxPcieLinkWidth") or None,
             power_limit_watts=limit and limit / 1000,
@@ -204,11 +181,6 @@ class NvidiaCard:
             xids=self._xids_so_far(),
         )
 
-    def close(self) -> None:
-        if events := self._events:
-            self._events = None
-            optional(lambda: pynvml.nvmlEventSetFree(events))
-
     def path_to(self, other: "NvidiaCard") -> str | None:
         if not (self._card and other._card):
             return None
@@ -217,8 +189,7 @@ class NvidiaCard:
             return "nvlink"
         return _PATHS.get(self._ask("nvmlDeviceGetTopologyCommonAncestor", other._card))
 
-    def _nvlinks(self) -> dict[int, bool]:
-        """Return whether each NVLink that the card has is up."""
+    def links(self) -> dict[int, bool]:
         states = {link: self._ask("nvmlDeviceGetNvLinkState", link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)}
         return {link: bool(state) for link, state in states.items() if state is not None}
 
@@ -236,9 +207,6 @@ class NvidiaCard:
     def _ask(self, function: str, *arguments: object) -> int | None:
         return optional(lambda: int(getattr(pynvml, function)(self._card, *arguments))) if self._card else None
 
-    def _utilization(self) -> int:
-        return int(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
-
     def _memory_bytes(self) -> int:
         # Prefer the v2 call: v1 counts the driver's reserved memory as used.
         info = optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=pynvml.nvmlMemory_v2))
@@ -248,15 +216,6 @@ class NvidiaCard:
         if self._card is not self._handle:
             raise LookupError("a MIG instance shares its card's power with the others")
         return self._card
-
-
-def open_card(uuid: str) -> NvidiaCard:
-    return NvidiaCard(uuid)
-
-
-def used_share(uuid: str) -> float:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-    return float(1 - memory.free / memory.total)
 
 
 def _call_either(functions: tuple[str, str], *arguments: Any) -> int:

@@ -15,9 +15,9 @@ from gpubench.system.driver import DriverFault
 from gpubench.system.gpus import Inventory
 from tests.system.cards import CARDS, healthy_probe, inventory
 
-NO_DRIVER = Inventory(problem=DriverFault("no-driver", "No driver.", "Install it."))
-AMD = Inventory(problem=NO_DRIVER.problem, unsupported="This machine has an AMD GPU.")
-BROKEN = Inventory(problem=DriverFault("mismatch", "Versions differ.", "Reboot."))
+NO_DRIVER = Inventory(problem=DriverFault("No driver.", "Install it.", "no-driver"))
+AMD = Inventory(problem=DriverFault("This machine has an AMD GPU.", "Use --gpus cpu.", "gpu-unsupported"))
+BROKEN = Inventory(problem=DriverFault("Versions differ.", "Reboot."))
 WHEEL = Installation(capabilities=[(6, 0), (9, 0)])
 
 
@@ -52,7 +52,7 @@ def run(monkeypatch):
     (BROKEN, [], {}, 2, {"driver-broken": "failed"}, "Reboot"),
     (BROKEN, ["--gpus", "cpu"], {}, 0, {"driver-broken": "warning"}, "Reboot"),
     (inventory(driver="470.57.02"), [], {"gpus": []}, 2, {"driver-too-old": "failed"}, "525.60.13"),
-    (inventory([], mask=""), [], {}, 0, {"gpus-hidden": "warning"}, "hides 4"),
+    (inventory([], mask=""), [], {}, 0, {"gpus-hidden": "warning"}, "shows 0 of the driver's 4"),
     (inventory([], mask="-1"), ["--gpus", "all"], {}, 2, {"gpus-hidden": "failed"}, "unset CUDA"),
     (inventory(), ["--gpu-ids", "7"], {}, 2, {"gpus-missing": "failed"}, "no visible GPU"),
     (inventory(), [], {"cuda_build": False, "gpus": []}, 2, {"cpu-only-build": "failed"}, "and-cuda"),

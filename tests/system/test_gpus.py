@@ -89,19 +89,19 @@ def test_a_mig_instance_is_a_device_and_a_process_sees_one(driver):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "kind"),
+    ("knobs", "words"),
     [
-        ({"INIT": 9}, "not-loaded"),
-        ({"INIT": 17}, "blocked"),
-        ({"INIT": 18}, "mismatch"),
-        ({"INIT": 999}, "broken"),
-        ({"CUDA": 802}, "cuda"),
+        ({"INIT": 9}, "modprobe nvidia"),
+        ({"INIT": 17}, "permissions"),
+        ({"INIT": 18}, "Reboot"),
+        ({"INIT": 999}, "dmesg"),
+        ({"CUDA": 802}, "fabricmanager"),
     ],
 )
-def test_a_broken_driver_never_turns_auto_into_the_cpu(driver, knobs, kind):
+def test_a_broken_driver_never_turns_auto_into_the_cpu(driver, knobs, words):
     driver(**knobs)
     found = discover(os.environ)
-    assert found.problem.kind == kind
+    assert found.has("driver-broken") and words in found.problem.fix
     with pytest.raises(DeviceError) as error:
         choose(found, "auto", None)
     assert found.problem.fix in str(error.value)
@@ -116,7 +116,7 @@ def test_a_missing_library_means_no_driver_unless_the_device_is_there(driver, mo
         assert (chosen, codes(notices)) == ([], expected)
     assert choose(discover({}), "auto", None) == ([], [])
     nvml.CONTROL_DEVICE.touch()
-    assert discover(os.environ).problem.broken
+    assert discover(os.environ).has("driver-broken")
 
 
 @pytest.mark.parametrize(("system", "maker"), [(("Linux", "x86_64"), "AMD"), (("Darwin", "arm64"), "Apple")])
@@ -125,7 +125,7 @@ def test_another_makers_gpu_is_not_passed_over_in_silence(driver, monkeypatch, t
     monkeypatch.setattr("gpubench.system.gpus.AMD_DEVICE", tmp_path if maker == "AMD" else tmp_path / "kfd")
     monkeypatch.setattr("platform.system", lambda: system[0])
     monkeypatch.setattr("platform.machine", lambda: system[1])
-    assert discover(os.environ).unsupported is None  # beside NVIDIA's cards
+    assert discover(os.environ).problem is None  # beside NVIDIA's cards
     driver(INIT=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     found = discover({})
     chosen, [notice] = choose(found, "auto", None)

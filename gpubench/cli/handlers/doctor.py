@@ -15,7 +15,7 @@ from gpubench.report.files.exports import json_text
 from gpubench.report.terminal.console import printable, say, stderr, stdout
 from gpubench.system.doctor.checks import examined, findings
 from gpubench.system.doctor.facts import Facts, Finding
-from gpubench.system.gpus import TooFewGpus, choose, discover, names
+from gpubench.system.gpus import ASK_DOCTOR, choose, discover, names
 from gpubench.system.machine import describe
 
 _STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "failed": "bold red"}
@@ -43,7 +43,7 @@ def _gather(gpus: str, gpu_ids: str | None, engine: str | None, quiet: bool) -> 
     try:
         chosen, _ = choose(inventory, gpus, gpu_ids)
     except DeviceError as error:
-        chosen, refusal = [], f"{error.seen} {error.fix}." if isinstance(error, TooFewGpus) else str(error)
+        chosen, refusal = [], str(error).removesuffix(ASK_DOCTOR).strip()
     engine = chosen_engine(engine, maker=inventory.maker if chosen else None)
     if not quiet and stderr().is_terminal:
         say(f"Starting {ENGINES[engine].title} on {names(chosen) or 'the CPU'}...")

@@ -38,6 +38,7 @@ from gpubench.storage.progress import Progress
 from gpubench.storage.runs.ids import new_run_id, now
 from gpubench.system.card_watch import CardWatch
 from gpubench.system.doctor.checks import explain_failure
+from gpubench.system.gpus import describe_visible
 from gpubench.system.machine import describe
 from gpubench.system.monitor.sampler import Sampler
 from gpubench.system.pci import near_cores
@@ -75,8 +76,8 @@ def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, 
     require(engine, "kernels", "hardware")
     if placement.error:
         raise placement.error
-    if placement.inventory.unsupported and any(notice.code == "cpu-fallback" for notice in placement.notices):
-        raise DeviceError(f"{placement.inventory.unsupported} To test the CPU, use --gpus cpu.")
+    if placement.inventory.has("gpu-unsupported") and any(each.code == "cpu-fallback" for each in placement.notices):
+        raise DeviceError(f"{describe_visible(placement.inventory)} To test the CPU, use --gpus cpu.")
     lost = [notice.message for notice in placement.notices if notice.code == "gpu-unreadable"]
     if lost and "gpu_ids" not in asked:  # else a server with a dead card would pass
         raise DeviceError(f"{' '.join(lost)} Run `gpubench doctor`, or name the other cards with --gpu-ids.")

@@ -15,6 +15,7 @@ from gpubench.protocol import HardwareWork, NetworkWork, ProcessJob
 from gpubench.result import Devices
 from gpubench.system import cgroups
 from gpubench.system.card_watch import WatchedCard
+from gpubench.system.driver import optional
 from gpubench.system.machine import usable_cores
 
 # Below these, the buffers would fit in a cache. A GPU also needs room for the framework's own libraries.
@@ -58,10 +59,10 @@ def free_memory(gpus: Sequence[Gpu], cards: Sequence[WatchedCard], replicas: int
             )
         return [host // replicas] * replicas
     free = []
-    for gpu, card in zip(gpus, cards, strict=True):
-        size = card.reader.free_bytes()
+    for gpu, watched in zip(gpus, cards, strict=True):
+        sizes = optional(watched.card.free_and_total_bytes)
         # A card that shares the host's memory reports none of its own.
-        free.append((gpu.memory_bytes or host) // 2 if size is None else size)
+        free.append(sizes[0] if sizes else (gpu.memory_bytes or host) // 2)
         if free[-1] < LEAST_GPU_BYTES:
             raise DeviceError(
                 f"{gpu.name} ({gpu.uuid}) has {free[-1] / 2**20:,.0f} MiB free, and the tests need "

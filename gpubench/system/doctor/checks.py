@@ -12,7 +12,7 @@ from gpubench.result import Failure
 from gpubench.system.amd import ACCESS_FIX
 from gpubench.system.cuda_paths import capabilities_in, clashing_libraries
 from gpubench.system.doctor.facts import Facts, Finding, State, failures, shorten, version_numbers
-from gpubench.system.gpus import Inventory, names
+from gpubench.system.gpus import Inventory, describe_visible, names
 from gpubench.system.monitor.summary import QUOTA_FIX, quota_problem
 from gpubench.system.nvml import REINSTALL_DRIVER
 
@@ -72,15 +72,9 @@ def _driver(facts: Facts) -> Iterator[Finding]:
     inventory, problem = facts.inventory, facts.inventory.problem
     oldest = OLDEST_DRIVERS.get(cuda_major, ()) if facts.maker is NVIDIA else ()
     state: State = "failed" if facts.chosen or facts.refusal else "warning"
-    if problem and problem.broken:
-        yield Finding("driver-broken", state, problem.message, problem.fix)
-    elif inventory.unsupported:
-        yield Finding("gpu-unsupported", state, inventory.unsupported, "To measure the CPU, use --gpus cpu.")
-    elif problem:
-        yield Finding("no-driver", "failed" if facts.refusal else "note", problem.message, problem.fix)
-    elif not inventory.cards:
-        fix = "To use one, ask the scheduler or the container for it (--gres=gpu:1, --gpus all)."
-        yield Finding("no-gpu", "failed" if facts.refusal else "note", "The NVIDIA driver shows no GPU.", fix)
+    if problem:
+        is_plain_cpu_host = problem.code in ("no-driver", "no-gpu") and not facts.refusal
+        yield Finding(problem.code, "note" if is_plain_cpu_host else state, problem.message, problem.fix)
     elif () < version_numbers(inventory.driver) < oldest:
         # A compatibility package can make an old driver work, so fail only if the framework missed a GPU.
         other_way = ", or a PyTorch built for CUDA 12" if cuda_major > 12 else ""
@@ -100,16 +94,10 @@ def _visibility(facts: Facts) -> Iterator[Finding]:
     for notice in inventory.notices:
         fix = fixes.get(notice.code, f"Look at {maker.status} and `dmesg`.")
         yield Finding(notice.code, "warning", notice.message, fix)
-    hidden = len(inventory.cards) - len(inventory.visible)
-    if hidden and not inventory.problem:
+    if len(inventory.visible) < len(inventory.cards) and not inventory.problem:
         state: State = "note" if inventory.visible else "failed" if facts.refusal else "warning"
-        count = f"{hidden} of the driver's {len(inventory.cards)} GPUs"
-        if inventory.mask is None:
-            fix = f"Name the one to use in {variable}; {maker.cards} lists them."
-            yield Finding("gpus-hidden", state, f"CUDA does not show {count}.", fix)
-        else:
-            seen = f"{variable}={inventory.mask or repr('')} hides {count}."
-            yield Finding("gpus-hidden", state, seen, f"To use them, run `unset {variable}`.")
+        fix = f"Name the one to use in {variable}" if inventory.mask is None else f"Run `unset {variable}`"
+        yield Finding("gpus-hidden", state, describe_visible(inventory), f"{fix}; {maker.cards} lists the cards.")
 
 
 def _clash(facts: Facts) -> Iterator[Finding]:

@@ -3,16 +3,16 @@
 import re
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self, TypeVar
 
 import psutil
 
 from gpubench.machine_info import Gpu, GpuSample
 from gpubench.system import cgroups
 from gpubench.system.driver import Card, optional
-from gpubench.system.gpus import driver_of
+from gpubench.system.gpus import open_card
 from gpubench.system.machine import allowed_cores
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ IN_USE_BYTES = 2**30  # above what the driver and a desktop keep for themselves
 IN_USE_PERCENT = 20
 # Finding the workers' children reads all of /proc, and weighing a fork all its pages. Each gets this share of one core.
 _SCAN_SHARE = 0.003
+_STOP_SECONDS = 5.0  # a call into a failing driver may never return
 
 
 def guarded(reasons: dict[str, str], metric: str, read: Callable[[], T]) -> T | None:
@@ -146,33 +147,24 @@ def _busy_and_idle(times: Any) -> tuple[float, float]:
 
 
 class GpuReader:
-    """Reads one GPU. Needs an open session of its driver."""
+    """Reads one GPU until `sessions` closes. Make it before the workers start, so that it sees only others' use."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.driver = gpu, driver_of(gpu.uuid)
+    def __init__(self, gpu: Gpu, sessions: ExitStack) -> None:
+        self.gpu = gpu
         self.reasons: dict[str, str] = {}
+        self.card = guarded(self.reasons, "driver", lambda: open_card(gpu.uuid, sessions)) or Card()
+        self.other_use = self._signs_of_use()
         self._counter: tuple[float, float] | None = None  # monotonic seconds, joules
-        self.card: Card | None = None
-
-    def open(self) -> None:
-        self.card = self.driver.open_card(self.gpu.uuid)
-
-    def free_bytes(self) -> int | None:
-        return optional(self.card.free_bytes) if self.card else None
 
     def read(self) -> GpuSample:
-        if self.card is None:
-            return GpuSample(uuid=self.gpu.uuid)
         values = {metric: guarded(self.reasons, metric, read) for metric, read in self.card.meters().items()}
         return GpuSample(uuid=self.gpu.uuid, mean_power_watts=self._watts(values.get("energy_joules")), **values)
 
-    def other_use(self) -> str | None:
-        """Return evidence that another process is using this GPU, or None. Call it before the workers start."""
-        if self.card is None:
-            return None
+    def _signs_of_use(self) -> str | None:
+        """Return evidence that a process is using this GPU, or None."""
         processes, meters = optional(self.card.process_ids), self.card.meters()
         signs = [f"process {pid}" for pid in (processes or [])[:5]]
-        if (used := optional(meters["memory_bytes"]) or 0) > IN_USE_BYTES:
+        if (used := optional(lambda: meters["memory_bytes"]()) or 0) > IN_USE_BYTES:
             signs.append(f"{used / 2**30:.1f} GiB taken")
         # Utilisation lags and may still show the previous run, so use it only if processes cannot be listed.
         if processes is None and (busy := optional(meters["utilization_percent"]) or 0) >= IN_USE_PERCENT:
@@ -186,3 +178,28 @@ class GpuReader:
         if before is None or joules is None or joules < before[1]:  # the counter resets when the driver reloads
             return None
         return (joules - before[1]) / (now - before[0])
+
+
+class Poller:
+    """A context manager that opens GPUs, and runs `_poll` on a thread until it is left."""
+
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self._sessions, self._stop = ExitStack(), threading.Event()
+        self._readers = [GpuReader(gpu, self._sessions) for gpu in gpus]
+        self._thread = threading.Thread(target=self._poll, name=type(self).__name__, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+        self._thread.join(_STOP_SECONDS)
+        if self._thread.is_alive():
+            for reader in self._readers:
+                reader.reasons.setdefault("driver", "the driver stopped answering")
+        else:
+            self._sessions.close()
+
+    def _poll(self) -> None:
+        raise NotImplementedError

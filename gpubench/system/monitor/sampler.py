@@ -1,12 +1,9 @@
 """Sample the workers, the host and the GPUs during a run, from a thread of the parent process."""
 
-import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -16,49 +13,24 @@ from gpubench.storage.atomic import append_lines
 from gpubench.system import cgroups
 from gpubench.system.machine import allowed_cores
 from gpubench.system.monitor import summary as usage
-from gpubench.system.monitor.readings import GpuReader, Host, Workers, guarded
+from gpubench.system.monitor.readings import Host, Poller, Workers, guarded
 from gpubench.system.monitor.sample_buffer import SampleBuffer
 
-_STOP_SECONDS = 5.0  # a call into a failing driver may never return
 _SHORTEST_SECONDS = 0.1  # the kernel counts CPU time in ticks of 10 ms
 _CPU_SHARE = 0.015  # of one core; sampling slows down to stay within this, as it must with many GPUs
 _CPU_METRICS = ("cpu_percent", "host_cpu_percent", "other_cpu_percent")
 
 
-class Sampler:
-    """A context manager that samples while it is open. Enter it before the workers start, to detect busy GPUs."""
+class Sampler(Poller):
+    """A context manager that samples while it is open. Make it before the workers start, to detect busy GPUs."""
 
     def __init__(self, path: Path, gpus: Sequence[Gpu], *, interval: float = 0.5) -> None:
+        super().__init__(gpus)
         self._path, self._interval = path, interval
-        self._readers = [GpuReader(gpu) for gpu in gpus]
         self._workers, self._host, self._buffer = Workers(), Host(), SampleBuffer()
         self._reasons: dict[str, str] = {}
-        self._notices: dict[str, Notice] = {}  # by GPU
         self._cpu_percent: float | None = None
         self._last = (time.monotonic(), time.process_time())
-        self._sessions = ExitStack()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
-
-    def __enter__(self) -> Self:
-        for reader in self._readers:
-            guarded(reader.reasons, "driver", partial(self._sessions.enter_context, reader.driver.session()))
-            if not reader.reasons:
-                guarded(reader.reasons, "driver", reader.open)
-            if signs := reader.other_use():
-                message = f"{usage.label(reader.gpu)} was already in use before the run: {signs}."
-                self._notices[reader.gpu.uuid] = Notice("gpu-in-use", f"{message} Free it, or use --gpu-ids.")
-        self._thread.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stop.set()
-        self._thread.join(_STOP_SECONDS)
-        if self._thread.is_alive():
-            for reader in self._readers:
-                reader.reasons.setdefault("driver", "the driver stopped answering")
-        else:
-            self._sessions.close()
 
     def watch(self, pid: int) -> None:
         """Count this process and its descendants as workers."""
@@ -69,7 +41,7 @@ class Sampler:
         """Read the workers' memory now. The kernel forgets a peak when its process ends."""
         guarded(self._reasons, "peak_rss_bytes", self._workers.memory_bytes)
 
-    def _run(self) -> None:
+    def _poll(self) -> None:
         began = time.monotonic()
         self._read()  # only sets the counters that rates start from
         stopped, cost = False, 0.0
@@ -127,8 +99,11 @@ class Sampler:
             "sampler_cpu_percent": self._cpu_percent,
         }
         unavailable = {name: self._why_missing(name, examples) for name, value in values.items() if value is None}
-        notices = [self._notices[reader.gpu.uuid] for reader in self._readers if reader.gpu.uuid in self._notices]
+        notices = []
         for reader, used in zip(self._readers, gpus, strict=True):
+            if reader.other_use:
+                message = f"{usage.label(reader.gpu)} was already in use before the run: {reader.other_use}."
+                notices.append(Notice("gpu-in-use", f"{message} Free it, or use --gpu-ids."))
             notices += usage.throttle_notices(reader.gpu, used, spots)
         notices += usage.host_notices(values["other_cpu_percent"], len(allowed_cores()), cgroups.cpu_quota())
         if "file" in self._reasons:

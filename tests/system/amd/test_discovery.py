@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 from msgspec import structs
@@ -9,7 +10,7 @@ from msgspec import structs
 from gpubench.analysis.script.messages import Facts
 from gpubench.errors import DeviceError
 from gpubench.execution.script.run import _gpus_of
-from gpubench.system import amd, gpus
+from gpubench.system import gpus
 from gpubench.system.gpus import choose, discover, fullest_share
 from gpubench.system.monitor.readings import GpuReader
 from gpubench.system.monitor.sampler import Sampler
@@ -24,9 +25,8 @@ def indices(found):
 
 
 def reading(index=0):
-    with amd.session():
-        reader = GpuReader(discover({}).cards[index])
-        reader.open()
+    with ExitStack() as sessions:
+        reader = GpuReader(discover({}).cards[index], sessions)
         return reader.read(), reader
 
 

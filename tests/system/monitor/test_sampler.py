@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import msgspec
 import psutil
@@ -60,10 +61,9 @@ def test_unlike_cards_each_give_what_they_can(driver, watched):
 
 
 def test_power_comes_from_the_energy_counter_unless_it_went_back(driver, monkeypatch):
-    reader = readings.GpuReader(discover(os.environ).cards[1])
-    reader.open()
     clock, millijoules = iter([0, 2, 4]), iter([1_000_000, 1_500_000, 20])
-    with monkeypatch.context() as patch:
+    with ExitStack() as sessions, monkeypatch.context() as patch:
+        reader = readings.GpuReader(discover(os.environ).cards[1], sessions)
         patch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: next(millijoules))
         patch.setattr(readings.time, "monotonic", lambda: next(clock))
         watts = [reader.read().mean_power_watts for _ in range(3)]
