@@ -163,7 +163,7 @@ class Disk(Struct, frozen=True, kw_only=True):
 class Host(Struct, frozen=True, kw_only=True):
     address: str  # in a cluster, its IP address and port; else its name
     machine: Machine
-    verdict: Verdict  # of its devices, its disk and its link to the other hosts
+    verdict: Verdict = "unknown"  # of its devices, its disk and its link to the other hosts
     causes: list[Cause] = []  # those that belong to none of its devices
     line_gb_per_second: float | None = None  # of its network adapters, in a cluster
     disk: Disk | None = None
@@ -187,3 +187,7 @@ class HardwareReport(Struct, frozen=True, kw_only=True, tag_field="kind", tag="h
     burn_in: BurnIn | None = None
     training: list[TrainingRun] = []
     disk: Disk | None = None
+
+    def machine_of(self, device: DeviceReport) -> Machine:
+        """Return the device's host. The reports of older releases list no `hosts`."""
+        return self.hosts[device.host].machine if self.hosts else self.machine

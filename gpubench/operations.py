@@ -107,11 +107,11 @@ def hardware(
     flags: Mapping[str, Any], observer: Observer, burn_in: timedelta | None, *, full: bool, disk: str | None = None
 ) -> "HardwareOutcome | None":
     """Test this machine, or the cluster that it is in. Only a cluster's first host has an outcome."""
-    from gpubench.execution.hardware.hosts import measure_cluster
-    from gpubench.execution.hardware.measure import check_request, measure
+    from gpubench.execution.hardware.measure import measure
+    from gpubench.execution.hardware.work import check_request
 
     request = check_request(flags, burn_in.total_seconds() if burn_in else 0.0, full, disk)
-    return measure_cluster(request, observer) if request.cluster else measure(request, observer)
+    return measure(request, observer)
 
 
 def sweep(planned: Sweep, runs_dir: Path, observer: Observer, *, resume: bool) -> SweepOutcome:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from gpubench.analysis.hardware.cards import card_of
-from gpubench.analysis.hardware.healthy import siblings
 from gpubench.hardware_report import BurnInDevice, CardState, Cause, DeviceReport, Verdict
 from gpubench.makers import AMD, Maker, maker_of
 
@@ -57,6 +56,6 @@ def _dead_nvlinks(device: DeviceReport, devices: Sequence[DeviceReport]) -> int:
     if up + down > MESH_NVLINKS and up > 2 * down:
         return down
     if down and card and card.nvlink_to_all:
-        most = max(devices[at].state.nvlinks_up or 0 for at in siblings(device, devices))
+        most = max(other.state.nvlinks_up or 0 for other in devices if card_of(other) == card)
         return max(most - up, device.state.nvlinks_lost or 0)
     return device.state.nvlinks_lost or 0

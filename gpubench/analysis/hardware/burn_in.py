@@ -7,10 +7,8 @@ from statistics import fmean, median
 
 from msgspec import structs
 
-from gpubench.analysis.hardware.healthy import SIBLING_LOW, idle_siblings, share_of_siblings
-from gpubench.hardware_report import BurnIn, BurnInDevice, DeviceReport, HardwareReport, Moment, Verdict
-
-Rates = Sequence[tuple[DeviceReport, float]]
+from gpubench.analysis.hardware.healthy import SIBLING_LOW, Siblings
+from gpubench.hardware_report import BurnIn, BurnInDevice, DeviceReport, Moment, Verdict
 
 MOST_MOMENTS = 300  # stored for each device
 LEAST_MOMENTS = 3  # at each end, so that one disturbed second decides nothing
@@ -66,24 +64,13 @@ def _merged(moments: Sequence[Moment]) -> Moment:
     )
 
 
-def last_rates(reports: Sequence[HardwareReport]) -> Rates:
-    """Return every device that has had a burn-in, with the rate at which it ended."""
-    burnt = [zip(report.devices, report.burn_in.devices, strict=True) for report in reports if report.burn_in]
-    return [(device, end.last_tflops or 0.0) for host in burnt for device, end in host]
-
-
-def judge_burn_in(burn_in: BurnIn, devices: Sequence[DeviceReport], rates: Rates) -> BurnIn:
-    """`rates` are those that each device's is held against, its own among them."""
-    judged, everyone = [], [device for device, _ in rates]
-    alike: dict[object, list[float]] = {}
-    for device, burnt in zip(devices, burn_in.devices, strict=True):
-        if (kind := (device.name, device.memory_bytes)) not in alike:  # a cluster has thousands of cards
-            alike[kind] = sorted(rates[at][1] for at in idle_siblings(device, everyone))
-        judged.append(structs.replace(burnt, verdict=_verdict(burnt, device, alike[kind])))
+def judge_burn_in(burn_in: BurnIn, devices: Sequence[DeviceReport], siblings: Siblings) -> BurnIn:
+    pairs = zip(burn_in.devices, devices, strict=True)
+    judged = [structs.replace(burnt, verdict=_verdict(burnt, device, siblings)) for burnt, device in pairs]
     return structs.replace(burn_in, devices=judged)
 
 
-def _verdict(burnt: BurnInDevice, device: DeviceReport, alike: Sequence[float]) -> Verdict:
+def _verdict(burnt: BurnInDevice, device: DeviceReport, siblings: Siblings) -> Verdict:
     if burnt.wrong_results:
         return "faulty"
     if device.state.other_use:
@@ -93,6 +80,6 @@ def _verdict(burnt: BurnInDevice, device: DeviceReport, alike: Sequence[float]) 
         return "unknown"
     last = burnt.last_tflops or 0.0
     fades = last / burnt.first_tflops < (KEPT_WHEN_HOT_LOW if HEAT & set(burnt.last_throttle_reasons) else KEPT_LOW)
-    share = share_of_siblings(last, alike)
+    share = siblings.share(device, "burn-in", last)
     lags = share is not None and share < SIBLING_LOW
     return "slow" if fades or lags or EMERGENCIES & set(burnt.last_throttle_reasons) else "ok"

@@ -37,8 +37,7 @@ class RatedCard(msgspec.Struct, frozen=True, kw_only=True):
     source: str
 
     def tflops(self, precision: str) -> float | None:
-        rates = {"fp32": self.fp32_tflops, "tf32": self.tf32_tflops, "fp16": self.fp16_tflops, "bf16": self.bf16_tflops}
-        return rates[precision]
+        return getattr(self, f"{precision}_tflops")  # type: ignore[no-any-return]
 
 
 @cache

@@ -1,7 +1,7 @@
 """Set the figures of two hardware reports side by side."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,12 +13,7 @@ CLEAR_DROP = 1 - SIBLING_LOW  # a card differs less from itself than healthy car
 CPU_DROP = 0.5  # a CPU's figures follow whatever else its host is doing
 
 
-class _Measured(NamedTuple):
-    value: float
-    verdict: Verdict = "unknown"
-
-
-class Change(Struct, frozen=True, kw_only=True):
+class Change(Struct, frozen=True):
     where: str
     figure: str
     unit: str
@@ -43,21 +38,19 @@ def compare_reports(a: HardwareReport, b: HardwareReport, threshold: float, *, s
     """Pair the devices by UUID, and those that only one report has by their order. Devices have A's numbers."""
     places = _places_in(a, b)
     before, after = _figures(a, list(range(len(a.devices)))), _figures(b, places)
-    figures = []
-    for key in {**before, **after}:
-        old, new = (side[key].value if key in side else None for side in (before, after))
-        change = new / old - 1 if old and new is not None else None
-        figures.append(Change(where=key[0], figure=key[1], unit=key[2], a=old, b=new, change=change))
-    failures = [*_worse_verdicts(a, b, places), *_gone(a, b, places)]
-    if strict and (lost := sum(figure.b is None for figure in figures)):
-        failures.append(f"B lacks {lost} of A's figures.")
+    figures, failures = [], [*_worse_verdicts(a, b, places), *_gone(a, b, places)]
+    if strict and (lost := before.keys() - after.keys()):
+        failures.append(f"B lacks {len(lost)} of A's figures.")
     # Each figure is one measurement with no interval, so only --strict fails a drop within the healthy range.
     least = threshold if all(device.uuid for device in b.devices) else max(threshold, CPU_DROP)
-    for key, figure in zip({**before, **after}, figures, strict=True):
-        drop = -(figure.change or 0)
-        is_slower = a.verdict in FAILING and drop > max(threshold, CLEAR_DROP) and after[key].verdict == "slow"
+    for key in before | after:
+        (old, _), (new, verdict) = (side.get(key, (None, "unknown")) for side in (before, after))
+        change = new / old - 1 if old and new is not None else None
+        figures.append(Change(*key, old, new, change))
+        drop = -(change or 0)
+        is_slower = a.verdict in FAILING and drop > max(threshold, CLEAR_DROP) and verdict == "slow"
         if is_slower or (strict and drop > least):
-            failures.append(f"{figure.figure} on {figure.where} fell by {drop:.1%}.")
+            failures.append(f"{key[1]} on {key[0]} fell by {drop:.1%}.")
     return HardwareComparison(
         a=a.id,
         b=b.id,
@@ -70,32 +63,26 @@ def compare_reports(a: HardwareReport, b: HardwareReport, threshold: float, *, s
 
 
 def _worse_verdicts(a: HardwareReport, b: HardwareReport, places: list[int]) -> Iterator[str]:
-    """Yield the machine if it has begun to fail, or else each device that has, behind another's failure."""
-
-    def is_worse(old: Verdict, new: Verdict) -> bool:
-        return new in FAILING and old not in (new, "faulty")
-
-    if is_worse(a.verdict, b.verdict):
-        yield f"B is {b.verdict}, and A was {a.verdict}."
-        return
+    """Yield the machine, and each device, if it has begun to fail."""
+    verdicts = {"The machine": (a.verdict, b.verdict)}
     for place, device in zip(places, b.devices, strict=True):
-        if place < len(a.devices) and is_worse(a.devices[place].verdict, device.verdict):
-            yield f"Device {place} is {device.verdict} in B, and was {a.devices[place].verdict} in A."
+        if place < len(a.devices):
+            verdicts[f"Device {place}"] = a.devices[place].verdict, device.verdict
+    for what, (old, new) in verdicts.items():
+        if new in FAILING and old not in (new, "faulty"):
+            yield f"{what} is {new} in B, and was {old} in A."
 
 
 def _gone(a: HardwareReport, b: HardwareReport, places: list[int]) -> Iterator[str]:
     """Yield the cards that the same machine no longer lists, and that no other has replaced."""
-    machines = [b.machine, *(host.machine for host in b.hosts)]
+    machines = [host.machine for host in b.hosts] or [b.machine]
     listed = {gpu.uuid for machine in machines for gpu in machine.gpus} | {device.uuid for device in b.devices}
     kept = {device.host for device in a.devices if device.uuid and device.uuid in listed}
     for at, device in enumerate(a.devices):
-        name = (a.hosts[device.host].machine if a.hosts else a.machine).host
-        is_same_host = device.host in kept or name in {machine.host for machine in machines}
+        is_same_host = device.host in kept or a.machine_of(device).host in {machine.host for machine in machines}
         is_replaced = at in places and b.devices[places.index(at)].uuid
         if device.uuid and is_same_host and device.uuid not in listed and not is_replaced:
-            yield f"Device {at} is gone: {device.name}, {device.uuid}" + (
-                f", at {device.bus_id}." if device.bus_id else "."
-            )
+            yield f"Device {at} is gone: {', '.join(filter(None, [device.name, device.uuid, device.bus_id]))}."
 
 
 def _places_in(a: HardwareReport, b: HardwareReport) -> list[int]:
@@ -105,27 +92,24 @@ def _places_in(a: HardwareReport, b: HardwareReport) -> list[int]:
     return [known[device.uuid] if device.uuid in known else next(free) for device in b.devices]
 
 
-def _figures(report: HardwareReport, places: list[int]) -> dict[_Key, _Measured]:
-    found: dict[_Key, _Measured] = {}
+def _figures(report: HardwareReport, places: list[int]) -> dict[_Key, tuple[float, Verdict]]:
+    found: dict[_Key, tuple[float, Verdict]] = {}
     for at, device in enumerate(report.devices):
         where = f"device {places[at]}"
         for figure in device.tests:
             detail = figure.precision or ("unpinned" if figure.pinned is False else "")
-            found[where, f"{figure.test} {detail}".strip(), figure.unit] = _Measured(figure.value, figure.verdict)
+            found[where, f"{figure.test} {detail}".strip(), figure.unit] = figure.value, figure.verdict
         if report.burn_in and (rate := report.burn_in.devices[at].last_tflops):
-            found[where, "burn-in", "TFLOP/s"] = _Measured(rate, report.burn_in.devices[at].verdict)
+            found[where, "burn-in", "TFLOP/s"] = rate, report.burn_in.devices[at].verdict
     for summed in report.all_reduce:
         where = "devices " + ",".join(map(str, sorted(places[at] for at in summed.devices)))
-        found[where, f"all-reduce of {summed.bytes:,} bytes", "GB/s"] = _Measured(
-            summed.bus_gb_per_second, summed.verdict
-        )
+        found[where, f"all-reduce of {summed.bytes:,} bytes", "GB/s"] = summed.bus_gb_per_second, summed.verdict
     for name, unit, rate, needed in report.disk.figures if report.disk else ():
         if rate is not None:
-            found["disk", name, unit] = _Measured(rate, "slow" if needed and rate < needed else "unknown")
+            found["disk", name, unit] = rate, "slow" if needed and rate < needed else "unknown"
     for run in report.training:
         if run.examples_per_second:
             name = f"{run.model} {run.precision}, batch {run.batch_per_replica}"
-            found[f"{run.replicas} device{'s' if run.replicas > 1 else ''}", name, "examples/s"] = _Measured(
-                run.examples_per_second
-            )
+            where = f"{run.replicas} device{'s' if run.replicas > 1 else ''}"
+            found[where, name, "examples/s"] = run.examples_per_second, "unknown"
     return found

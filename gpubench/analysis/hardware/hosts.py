@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import median_high
 
 from msgspec import structs
 
-from gpubench.analysis.hardware.burn_in import last_rates
+from gpubench.analysis.hardware.healthy import Siblings
 from gpubench.analysis.hardware.pairing import Network
 from gpubench.analysis.hardware.verdicts import judge, worst
 from gpubench.hardware_report import COPIES, FAILING, AllReduce, BurnIn, Cause, HardwareReport, Host, Verdict
@@ -18,56 +17,41 @@ _NETWORK_FIX = "Check its cables, its adapters' speed and errors (`ibstat`, `eth
 _TWO_HOSTS = Notice("two-hosts", "With two hosts, either may be at fault for a slow link. A third would tell which.")
 
 
-@dataclass(frozen=True)
-class Member:
-    """One host process: its own tests, and what its network should deliver."""
-
-    address: str  # IP address and port
-    report: HardwareReport
-    line_gb_per_second: float | None = None
+def network_of(addresses: Sequence[str], floors: Sequence[float], exchanges: Sequence[AllReduce]) -> Network:
+    """A pair that sums wrongly counts as carrying nothing, so the host at fault is found as a slow one is."""
+    pairs = [each for each in exchanges if len(each.hosts) == 2]
+    rates = [((each.hosts[0], each.hosts[1]), 0.0 if each.wrong else each.bus_gb_per_second) for each in pairs]
+    return Network([address.rpartition(":")[0] for address in addresses], floors, rates)
 
 
-def network_of(addresses: Sequence[str], floors: Sequence[float], exchanges: Sequence[AllReduce] = ()) -> Network:
-    pairs = [((each.hosts[0], each.hosts[1]), each.bus_gb_per_second) for each in exchanges if len(each.hosts) == 2]
-    return Network([address.rpartition(":")[0] for address in addresses], floors, pairs)
-
-
-def alone(report: HardwareReport) -> HardwareReport:
-    """Return the judged report of a machine that is in no cluster, as its own one host."""
-    machine = report.machine
-    host = Host(address=machine.host, machine=machine, verdict=report.verdict, causes=report.causes, disk=report.disk)
-    return structs.replace(report, hosts=[host])
-
-
-def joined(members: Sequence[Member], exchanges: Sequence[AllReduce], floors: Sequence[float]) -> HardwareReport:
+def joined(
+    members: Sequence[HardwareReport], exchanges: Sequence[AllReduce], floors: Sequence[float]
+) -> HardwareReport:
     """Return the first host's report with every host's devices. `exchanges` are between hosts, and not yet judged."""
-    everyone = [device for member in members for device in member.report.devices]
-    burnt = last_rates([member.report for member in members])
-    reports = [judge(member.report, everyone, burnt) for member in members]
+    siblings = Siblings(members)
+    reports = [judge(member, siblings) for member in members]
     starts = [0, *itertools.accumulate(len(report.devices) for report in reports)]
-    network = network_of([member.address for member in members], reachable_floors(floors, reports), exchanges)
-    slow, blamed = network.slow_hosts(), _hosts_with_wrong_sums(exchanges)
+    addresses = [report.hosts[0].address for report in reports]
+    network = network_of(addresses, reachable_floors(floors, reports), exchanges)
+    slow = network.slow_hosts()
     judged = [
         structs.replace(each, devices=_devices(each, starts), verdict=_verdict(each, network, slow))
         for each in exchanges
     ]
-    hosts = [
-        _host(members, place, report, network, place in slow, place in blamed) for place, report in enumerate(reports)
-    ]
-    causes = list(_unexplained(judged, slow, blamed, len(members)))
+    hosts = [_host(reports, place, network, place in slow) for place in range(len(reports))]
+    causes = list(_unexplained(judged, {place: hosts[place].verdict for place in slow}))
     verdict = worst([*(host.verdict for host in hosts), *(each.verdict for each in judged if each.verdict in FAILING)])
     if verdict == "ok" and (causes := list(_doubts(judged, network))):
         verdict = "unknown"
-    failed = [(member.address, member.report.error) for member in members if member.report.error]
+    errors = {address: report.error for address, report in zip(addresses, reports, strict=True) if report.error}
+    message = " ".join(f"On {address}: {error.message}" for address, error in errors.items())
     return structs.replace(
         reports[0],
         status=next((report.status for report in reports if report.status != "ok"), "ok"),
-        error=Failure(failed[0][1].kind, " ".join(f"On {address}: {error.message}" for address, error in failed))
-        if failed
-        else None,
+        error=next((Failure(error.kind, message) for error in errors.values()), None),
         verdict=verdict,
         causes=causes,
-        warnings=[*_warnings(members), *([_TWO_HOSTS] if len(members) == 2 else [])],
+        warnings=[*_warnings(reports), *([_TWO_HOSTS] if len(reports) == 2 else [])],
         hosts=hosts,
         devices=[
             structs.replace(device, host=place) for place, report in enumerate(reports) for device in report.devices
@@ -106,53 +90,34 @@ def _verdict(exchange: AllReduce, network: Network, slow: list[int]) -> Verdict:
     return "ok" if 0 < floor <= exchange.bus_gb_per_second else "unknown"
 
 
-def _hosts_with_wrong_sums(exchanges: Sequence[AllReduce]) -> set[int]:
-    """Return the hosts that are in wrong pairs with several partners, of which each has also had a right one."""
-    pairs = [each for each in exchanges if len(each.hosts) == 2]
-    right = {host for each in pairs if not each.wrong for host in each.hosts}
-    wrong = {(host, sum(each.hosts) - host) for each in pairs if each.wrong for host in each.hosts}
-    accused = [host for host, partner in wrong if partner in right and host not in right]
-    return {host for host in accused if accused.count(host) > 1}
-
-
-def _host(
-    members: Sequence[Member], place: int, report: HardwareReport, network: Network, is_slow: bool, sums_wrongly: bool
-) -> Host:
+def _host(reports: Sequence[HardwareReport], place: int, network: Network, is_slow: bool) -> Host:
+    report = reports[place]
     verdicts, causes = [report.verdict], list(report.causes)
-    if is_slow:
-        rates = (
-            f"{network.best_rates()[place]:.3g} GB/s at best with healthy hosts, which reach {network.usual_rate():.3g}"
-        )
+    if is_slow and (best := network.best_rates()[place]):
+        seen = f"Its all-reduce reaches {best:.3g} GB/s at best, where other hosts' reach {network.usual_rate():.3g}."
         verdicts.append("slow")
-        causes.append(Cause("slow-network", f"Its all-reduce reaches {rates}.", _NETWORK_FIX))
-    if sums_wrongly:
+        causes.append(Cause("slow-network", seen, _NETWORK_FIX))
+    elif is_slow:
         verdicts.append("faulty")
         causes.append(Cause("wrong-sum", "Its all-reduce gives wrong sums with healthy hosts.", _NETWORK_FIX))
     name = report.devices[0].name
-    counts = [len(member.report.devices) for member in members if member.report.devices[0].name == name]
+    counts = [len(other.devices) for other in reports if other.devices[0].name == name]
     if len(report.devices) < (usual := median_high(counts)) and counts.count(usual) > 1:
         verdicts.append("faulty")
         seen = f"It has {len(report.devices)} devices, where other hosts have {usual}."
         fix = "Look for the card in `lspci` and in the kernel's log, and reseat it."
         causes = [*(cause for cause in causes if cause.code != "missing-card"), Cause("missing-card", seen, fix)]
-    member = members[place]
-    return Host(
-        address=member.address,
-        machine=report.machine,
-        verdict=worst(verdicts),
-        causes=causes,
-        line_gb_per_second=member.line_gb_per_second,
-        disk=report.disk,
-    )
+    return structs.replace(report.hosts[0], verdict=worst(verdicts), causes=causes)
 
 
-def _unexplained(judged: Sequence[AllReduce], slow: list[int], blamed: set[int], count: int) -> Iterator[Cause]:
-    """Yield the causes of failed exchanges that no one host explains."""
-    whose = "Either host may be at fault" if count == 2 else "No one host is at fault"
-    if any(each.verdict == "slow" and not set(each.hosts) & set(slow) for each in judged):
+def _unexplained(judged: Sequence[AllReduce], blamed: dict[int, Verdict]) -> Iterator[Cause]:
+    """Yield the causes of failed exchanges that the verdicts of the `blamed` hosts do not explain."""
+    whose = "Either host may be at fault" if len(judged) == 1 else "No one host is at fault"
+    verdicts = {each.verdict for each in judged if {each.verdict, "faulty"}.isdisjoint(map(blamed.get, each.hosts))}
+    if "slow" in verdicts:
         seen = f"The all-reduce between hosts is far below their adapters' line rate. {whose}."
         yield Cause("slow-network", seen, "Check the switch, and with NCCL_DEBUG=INFO which network is used.")
-    if any(each.wrong and not set(each.hosts) & blamed for each in judged):
+    if "faulty" in verdicts:
         yield Cause("wrong-sum", f"The all-reduce between hosts gives wrong sums. {whose}.", "Try NCCL_IB_DISABLE=1.")
 
 
@@ -168,16 +133,12 @@ def _doubts(judged: Sequence[AllReduce], network: Network) -> Iterator[Cause]:
         yield Cause("no-line-rate", seen, "Hold the pairs' rates against what the network was sold as.")
 
 
-def _warnings(members: Sequence[Member]) -> Iterator[Notice]:
+def _warnings(reports: Sequence[HardwareReport]) -> Iterator[Notice]:
     """Yield each warning once, with the hosts that have it unless all do."""
-    addresses: dict[Notice, list[str]] = {}
-    for member in members:
-        for notice in member.report.warnings:
-            addresses.setdefault(notice, []).append(member.address)
-    for notice, having in addresses.items():
-        yield (
-            notice if len(having) == len(members) else Notice(notice.code, f"On {', '.join(having)}: {notice.message}")
-        )
+    for notice in dict.fromkeys(notice for report in reports for notice in report.warnings):
+        having = [report.hosts[0].address for report in reports if notice in report.warnings]
+        where = f"On {', '.join(having)}: " if len(having) < len(reports) else ""
+        yield Notice(notice.code, where + notice.message)
 
 
 def _within_hosts(reports: Sequence[HardwareReport], starts: list[int]) -> Iterator[AllReduce]:

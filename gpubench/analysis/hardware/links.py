@@ -11,6 +11,7 @@ from gpubench.analysis.hardware.healthy import share_of_siblings
 from gpubench.analysis.hardware.wiring import NARROWEST_UPLINK, gb_per_second, narrowest_link
 from gpubench.hardware_report import AllReduce, Cause, DeviceReport, Verdict
 from gpubench.makers import AMD, maker_of
+from gpubench.protocol import AllReduceMeasured
 
 PAIR_LOW = 0.65  # of the other pairs that are joined in the same way
 LARGE_BYTES = 64 * 2**20  # smaller messages measure latency
@@ -37,9 +38,11 @@ class Links:
     causes: list[Cause] = field(default_factory=list)  # those that no single card explains
 
 
-def bus_gb_per_second(size_bytes: int, seconds: float, devices: int) -> float:
-    """Return the bus bandwidth as nccl-tests defines it, which does not depend on the number of devices."""
-    return size_bytes / seconds * 2 * (devices - 1) / devices / 1e9
+def with_bandwidth(measured: AllReduceMeasured) -> AllReduce:
+    """Add the bus bandwidth as nccl-tests defines it, which does not depend on the number of devices."""
+    count = len(measured.devices)
+    bus = measured.bytes / measured.seconds * 2 * (count - 1) / count / 1e9
+    return AllReduce(bus_gb_per_second=bus, **structs.asdict(measured))
 
 
 def judge_links(measured: Sequence[AllReduce], devices: Sequence[DeviceReport]) -> Links:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import structs
 
 from gpubench.analysis.hardware.alarms import alarms
-from gpubench.analysis.hardware.burn_in import EMERGENCIES, Rates, judge_burn_in, last_rates
+from gpubench.analysis.hardware.burn_in import EMERGENCIES, judge_burn_in
 from gpubench.analysis.hardware.cards import card_of
 from gpubench.analysis.hardware.causes import causes_of
 from gpubench.analysis.hardware.disk import judge_disk
-from gpubench.analysis.hardware.healthy import judge_figure
+from gpubench.analysis.hardware.healthy import Siblings, judge_figure
 from gpubench.analysis.hardware.links import judge_links
 from gpubench.hardware_report import FAILING, BurnInDevice, Cause, DeviceReport, HardwareReport, Verdict
 from gpubench.makers import maker_of
@@ -22,18 +22,17 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_BEST_FIRST.index)
 
 
-def judge(report: HardwareReport, siblings: Sequence[DeviceReport] | None = None, rates: Rates = ()) -> HardwareReport:
+def judge(report: HardwareReport, siblings: Siblings | None = None) -> HardwareReport:
     """Return one host's report with its references, verdicts and causes. Tests that were cut short never give `ok`.
 
-    `siblings` are the devices that its figures are held against, its own among them, and `rates` the same for its
-    burn-in. By default there are no others.
+    Its cards are held against `siblings`, which by default are the host's own.
     """
+    siblings = siblings or Siblings([report])
     links = judge_links(report.all_reduce, report.devices)
-    burn_in = report.burn_in and judge_burn_in(report.burn_in, report.devices, rates or last_rates([report]))
+    burn_in = report.burn_in and judge_burn_in(report.burn_in, report.devices, siblings)
     devices = []
-    bars: dict[object, list[float]] = {}
     for at, device in enumerate(report.devices):
-        tests = [judge_figure(figure, device, siblings or report.devices, bars) for figure in device.tests]
+        tests = [judge_figure(figure, device, siblings) for figure in device.tests]
         burnt = burn_in.devices[at] if burn_in else None
         found = [*alarms(device, burnt, report.devices), *([links.blamed[at]] if at in links.blamed else [])]
         devices.append(_judge_device(structs.replace(device, tests=tests), burnt, found))
@@ -46,15 +45,9 @@ def judge(report: HardwareReport, siblings: Sequence[DeviceReport] | None = None
     # A burn-in comes last and may be stopped at will.
     if report.status in ("failed", "running") or (report.status == "interrupted" and not burn_in):
         verdicts.append("unknown")
-    return structs.replace(
-        report,
-        verdict=worst(verdicts),
-        causes=[*links.causes, *missing],
-        devices=devices,
-        all_reduce=links.all_reduce,
-        burn_in=burn_in,
-        disk=disk,
-    )
+    own = {"verdict": worst(verdicts), "causes": [*links.causes, *missing], "disk": disk}
+    hosts = [structs.replace(host, **own) for host in report.hosts]
+    return structs.replace(report, **own, hosts=hosts, devices=devices, all_reduce=links.all_reduce, burn_in=burn_in)
 
 
 def _missing_cards(report: HardwareReport) -> Iterator[Cause]:

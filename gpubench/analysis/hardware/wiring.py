@@ -33,8 +33,3 @@ def narrowest_link(device: DeviceReport) -> PcieLink | None:
     own = built_link(device)
     uplinks = [PcieLink(max(link.generation, OLDEST_HOST), link.width) for link in device.state.pcie_route[1:]]
     return own and min([own, *uplinks], key=gb_per_second)
-
-
-def link_under_load(device: DeviceReport) -> PcieLink | None:
-    generation, width = device.state.pcie_generation, device.state.pcie_width
-    return PcieLink(generation, width) if generation and width else None

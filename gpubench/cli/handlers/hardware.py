@@ -10,7 +10,7 @@ import msgspec
 from gpubench.analysis.hardware.changes import compare_reports
 from gpubench.cli.output import Output
 from gpubench.errors import EXIT_FAILED, EXIT_GATE, GpubenchError, exit_code_of
-from gpubench.hardware_report import FAILING, DeviceReport, HardwareReport
+from gpubench.hardware_report import FAILING, HardwareReport
 from gpubench.report.files.exports import csv_text
 from gpubench.report.sections.hardware import comparison_part, hardware_part, meaning, problems
 from gpubench.report.style import print_line
@@ -59,17 +59,13 @@ def _exit_code(report: HardwareReport) -> int:
 def show_reports(reports: Sequence[HardwareReport], output: Output, files: Sequence[Path]) -> None:
     """Show reports that were read from `files`."""
     rows = [
-        {"id": report.id, "host": _host_of(report, device), "device": at, "name": device.name, "uuid": device.uuid}
-        | msgspec.structs.asdict(figure)
+        {"id": report.id, "host": report.machine_of(device).host, "device": at, "name": device.name}
+        | {"uuid": device.uuid, **msgspec.structs.asdict(figure)}
         for report in reports
         for at, device in enumerate(report.devices)
         for figure in device.tests
     ]
     output.emit(lambda: list(map(hardware_part, reports)), _exports(reports, rows), files)
-
-
-def _host_of(report: HardwareReport, device: DeviceReport) -> str:
-    return (report.hosts[device.host].machine if report.hosts else report.machine).host
 
 
 def compare_files(files: Sequence[Path], output: Output, threshold: float, *, strict: bool, quiet: bool) -> int:

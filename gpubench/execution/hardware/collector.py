@@ -4,7 +4,7 @@ from msgspec import structs
 
 from gpubench import protocol
 from gpubench.analysis.hardware import burn_in
-from gpubench.analysis.hardware.links import bus_gb_per_second
+from gpubench.analysis.hardware.links import with_bandwidth
 from gpubench.hardware_report import AllReduce, Figure, HardwareReport, Moment
 from gpubench.machine_info import GpuSample
 from gpubench.protocol import AnyEvent, Phase, Warned
@@ -41,10 +41,10 @@ class Collector:
                 self._figures[device].append(figure)
                 if cards:  # a test can end between two of the thread's readings
                     cards[device].read(computing=figure.test == "matmul")
-            case protocol.AllReduceMeasured(members, size_bytes, seconds):
-                self.stage, bus = None, bus_gb_per_second(size_bytes, seconds, len(members))
+            case protocol.AllReduceMeasured(members):
+                self.stage = None
                 path = cards[members[0]].path_to(cards[members[1]]) if cards and len(members) == 2 else None
-                self._all_reduce.append(AllReduce(bus_gb_per_second=bus, path=path, **structs.asdict(event)))
+                self._all_reduce.append(structs.replace(with_bandwidth(event), path=path))
             case protocol.BurnInMeasured():
                 return self._add_moment(event)
         return None

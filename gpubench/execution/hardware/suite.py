@@ -20,12 +20,13 @@ from gpubench.result import Notice
 from gpubench.storage.runs.ids import new_group
 from gpubench.storage.toml import read_toml, shipped
 
-_ON_CPU = {
+_ON_CPU: dict[str, dict[str, Any]] = {
     "resnet50": {"config": "cifar10-resnet32", "batch_size": 32},
     "gpt2": {"config": "shakespeare-gpt-mini", "batch_size": 12},
+    "llama": {"config": "shakespeare-llama-mini", "batch_size": 12, "shard": True},
 }
 _LLAMAS = ("llama3-8b", "llama3-1b", "smollm2-135m")
-_CPU_SECONDS = 5
+_ALL_ON_CPU = {"seconds": 5, "precision": "fp32"}
 _Run = tuple[TrainingRun, list[Notice]]  # a run's figures and its warnings
 
 
@@ -33,25 +34,19 @@ def sized_sweeps(gpus: Sequence[Gpu], free_bytes: int) -> Iterator[dict[str, Any
     """Yield the flags of each of the suite's models, with the precision and batch that suit these devices."""
     suite = read_toml(shipped("suites")["server"])
     for table in suite["sweep"]:
-        flags = {"config": table["config"], "seconds": suite["seconds"]}
         if not gpus:
-            yield flags | _ON_CPU[table["name"]] | {"seconds": _CPU_SECONDS, "precision": "fp32"}
+            yield _ON_CPU[table["name"]] | _ALL_ON_CPU
             continue
         config = resolve("synthetic", {"config": table["config"], "gpus": "cpu"}).config
         precision = fast_recipe.precision(config.model, gpus)
-        yield flags | {"precision": precision, "batch_size": fast_recipe.batch_size(config, precision, free_bytes)}
+        batch = fast_recipe.batch_size(config, precision, free_bytes)
+        yield {"config": table["config"], "seconds": suite["seconds"], "precision": precision, "batch_size": batch}
 
 
 def largest_llama(gpus: Sequence[Gpu], free_bytes: int, replicas: int) -> dict[str, Any] | None:
     """Return the flags of the largest Llama that fits when it is sharded over all devices, if any does."""
     if not gpus:
-        return {
-            "config": "shakespeare-llama-mini",
-            "shard": True,
-            "precision": "fp32",
-            "batch_size": 12,
-            "seconds": _CPU_SECONDS,
-        }
+        return _ON_CPU["llama"] | _ALL_ON_CPU
     seconds = read_toml(shipped("suites")["server"])["seconds"]
     for model, recompute in itertools.product(_LLAMAS, (False, True)):
         precision = fast_recipe.precision(model, gpus, shard=True)

@@ -1,26 +1,92 @@
-"""Build the job that measures hardware, sized to the devices, and refuse what cannot be measured."""
+"""Check what was asked of `hardware`, and build the job that measures it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
+from msgspec import structs
 
-from gpubench.config import ProcessConfig, RunConfig
+from gpubench.cluster.membership import Cluster
+from gpubench.config import ProcessConfig, RunConfig, check_setting
 from gpubench.engine_specs import ENGINES
 from gpubench.errors import DeviceError, UsageError
+from gpubench.execution.hardware.disk import check_folder
 from gpubench.machine_info import Gpu
 from gpubench.makers import accelerates, maker_of
+from gpubench.planning.devices import Placement, place
+from gpubench.planning.engine_choice import chosen_engine, require
 from gpubench.planning.precision import emulation_notices
 from gpubench.protocol import HardwareWork, NetworkWork, ProcessJob
 from gpubench.result import Devices
+from gpubench.storage import folders
 from gpubench.system import cgroups
-from gpubench.system.card_watch import WatchedCard
 from gpubench.system.driver import optional
+from gpubench.system.gpus import describe_visible, open_card
 from gpubench.system.machine import usable_cores
 
 # Below these, the buffers would fit in a cache. A GPU also needs room for the framework's own libraries.
 LEAST_GPU_BYTES, LEAST_CPU_BYTES = 2 * 2**30, 256 * 2**20
 _HANG_SECONDS = 600.0  # a card that is newer than the wheel compiles its kernels first
+
+
+@dataclass(frozen=True)
+class Request:
+    engine: str
+    placement: Placement
+    burn_in_seconds: float
+    full: bool
+    runs_dir: Path
+    lock_timeout: float
+    cluster: Cluster | None  # `placement` has this host's devices alone
+    peer_timeout: float
+    open_ports: bool
+    disk: Path | None = None  # the folder whose storage is tested
+
+    @property
+    def is_chief(self) -> bool:
+        return not (self.cluster and self.cluster.index)
+
+
+def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, disk: str | None = None) -> Request:
+    """Return the checked request. `flags` holds the settings that were given, by their Python names."""
+    asked = {name: check_setting(name, value) for name, value in flags.items()}
+    disk_folder = None if disk is None else check_folder(disk)
+    placement, named = place(asked), asked.get("engine")
+    engine = _engine_for_cluster(named) if placement.cluster else chosen_engine(named, maker=placement.maker)
+    require(engine, "kernels", "hardware")
+    if placement.error:
+        raise placement.error
+    if placement.inventory.has("gpu-unsupported") and any(each.code == "cpu-fallback" for each in placement.notices):
+        raise DeviceError(f"{describe_visible(placement.inventory)} To test the CPU, use --gpus cpu.")
+    lost = [notice.message for notice in placement.notices if notice.code == "gpu-unreadable"]
+    if lost and "gpu_ids" not in asked:  # else a server with a dead card would pass
+        raise DeviceError(f"{' '.join(lost)} Run `gpubench doctor`, or name the other cards with --gpu-ids.")
+    if placement.cluster and full:
+        raise UsageError(f"--full is for one host, but {placement.cluster.source} names a cluster. Use `synthetic`.")
+    devices = structs.replace(
+        placement.devices, replicas=len(placement.gpus) or asked.get("cpu_replicas", 1), workers=1
+    )
+    return Request(
+        engine=engine,
+        placement=replace(placement, devices=devices, cluster=None),
+        burn_in_seconds=burn_in_seconds,
+        full=full,
+        runs_dir=folders.runs_dir(asked.get("runs_dir")),
+        cluster=placement.cluster,
+        disk=disk_folder,
+        **{name: asked.get(name, getattr(RunConfig, name)) for name in ("lock_timeout", "peer_timeout", "open_ports")},
+    )
+
+
+def _engine_for_cluster(asked: str | None) -> str:
+    """Return an engine in which any two hosts can form a group of their own."""
+    able = next(name for name, spec in ENGINES.items() if spec.process_per_replica)
+    if not ENGINES[engine := chosen_engine(asked, able)].process_per_replica:
+        raise UsageError(f"{ENGINES[engine].title} cannot test a cluster's hardware. Use --engine {able}.")
+    return engine
 
 
 def hardware_job(engine: str, devices: Devices, run_dir: Path, work: HardwareWork | NetworkWork) -> ProcessJob:
@@ -48,25 +114,27 @@ def _cpu_has(precision: str) -> bool:
         return False
 
 
-def free_memory(gpus: Sequence[Gpu], cards: Sequence[WatchedCard], replicas: int) -> list[int]:
+def free_memory(placement: Placement) -> list[int]:
     """Return each replica's free memory. Raise if one has too little."""
     host = min(filter(None, [psutil.virtual_memory().available, cgroups.memory_limit_bytes()]), default=0)
-    if not gpus:
-        if host < replicas * LEAST_CPU_BYTES:
-            raise DeviceError(
-                f"The host has {host / 2**20:,.0f} MiB free, and the tests need {LEAST_CPU_BYTES // 2**20} MiB for "
-                f"each replica. Free some memory{', or use fewer --cpu-replicas' if replicas > 1 else ''}."
-            )
-        return [host // replicas] * replicas
-    free = []
-    for gpu, watched in zip(gpus, cards, strict=True):
-        sizes = optional(watched.card.free_and_total_bytes)
-        # A card that shares the host's memory reports none of its own.
-        free.append(sizes[0] if sizes else (gpu.memory_bytes or host) // 2)
-        if free[-1] < LEAST_GPU_BYTES:
-            raise DeviceError(
-                f"{gpu.name} ({gpu.uuid}) has {free[-1] / 2**20:,.0f} MiB free, and the tests need "
-                f"{LEAST_GPU_BYTES // 2**20:,} MiB. Stop what {maker_of(gpu.uuid).processes} shows on it, "
-                "or leave it out with --gpu-ids."
-            )
+    if placement.gpus:
+        return [_free_on(gpu, host) for gpu in placement.gpus]
+    if host < (replicas := placement.devices.replicas) * LEAST_CPU_BYTES:
+        raise DeviceError(
+            f"The host has {host / 2**20:,.0f} MiB free, and the tests need {LEAST_CPU_BYTES // 2**20} MiB for "
+            f"each replica. Free some memory{', or use fewer --cpu-replicas' if replicas > 1 else ''}."
+        )
+    return [host // replicas] * replicas
+
+
+def _free_on(gpu: Gpu, host_bytes: int) -> int:
+    with ExitStack() as sessions:
+        sizes = optional(lambda: open_card(gpu.uuid, sessions).free_and_total_bytes())
+    # A card that shares the host's memory reports none of its own.
+    if (free := sizes[0] if sizes else (gpu.memory_bytes or host_bytes) // 2) < LEAST_GPU_BYTES:
+        raise DeviceError(
+            f"{gpu.name} ({gpu.uuid}) has {free / 2**20:,.0f} MiB free, and the tests need "
+            f"{LEAST_GPU_BYTES // 2**20:,} MiB. Stop what {maker_of(gpu.uuid).processes} shows on it, "
+            "or leave it out with --gpu-ids."
+        )
     return free

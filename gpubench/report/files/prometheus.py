@@ -62,7 +62,6 @@ def _cards(reports: Iterable[HardwareReport], now: datetime) -> Iterator[_Sample
     for report in reports:
         for device in (device for device in report.devices if device.uuid not in seen):
             seen.add(device.uuid)
-            machine = report.hosts[device.host].machine if report.hosts else report.machine
-            labels = {"host": machine.host, "card": device.name, "uuid": str(device.uuid)}
+            labels = {"host": report.machine_of(device).host, "card": device.name, "uuid": str(device.uuid)}
             yield "card_verdict", labels | {"verdict": device.verdict}, 1
             yield "card_age_seconds", labels, (now - time_of(report.started_at)).total_seconds()

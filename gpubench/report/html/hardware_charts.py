@@ -43,10 +43,12 @@ def hardware_cards(report: HardwareReport) -> Iterator[Chart | Section]:
             if any(getattr(moment, field) is not None for device in burn_in.devices for moment in device.trend):
                 yield chart(f"{title} during the burn-in", partial(_trend, burn_in, field, unit), inches=inches)
     yield from tables["training"]
-    if any(run.flops_per_second for run in report.training if run.replicas == 1):
-        yield chart("Training's share of the measured matmul throughput", partial(_training, report))
-    if any(speed_ups(report.training)):
-        yield chart("Speed-up on all devices", partial(_scaling, report), "The dashed line is perfect scaling.")
+    shares = {run.model: share_of_measured(run, report.devices[0]) or 0 for run in report.training if run.replicas == 1}
+    if any(shares.values()):
+        yield chart("Training's share of the measured matmul throughput", partial(_bars, shares, 1, "{x:.0%}"))
+    if gains := {run.model: gain for run, gain in speed_ups(report.training)}:
+        caption = "The dashed line is perfect scaling."
+        yield chart("Speed-up on all devices", partial(_bars, gains, len(report.devices), "{x:g}x"), caption)
 
 
 def _shares(report: HardwareReport, axes: Axes) -> None:
@@ -100,18 +102,8 @@ def _trend(burn_in: BurnIn, field: str, unit: str, axes: Axes) -> None:
     legend_above(axes, 8)
 
 
-def _training(report: HardwareReport, axes: Axes) -> None:
-    alone = [run for run in report.training if run.replicas == 1]
-    shares = [share_of_measured(run, report.devices[0]) or 0 for run in alone]
-    axes.barh([label(run.model) for run in alone], shares, 0.5, color=BLUE)
-    axes.set_xlim(0, max(1.0, *shares))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.invert_yaxis()
-
-
-def _scaling(report: HardwareReport, axes: Axes) -> None:
-    gains = list(speed_ups(report.training))
-    axes.barh([label(run.model) for run, _ in gains], [gain for _, gain in gains], 0.5, color=BLUE)
-    axes.axvline(len(report.devices), color=GREY, linestyle="--")
-    axes.set_xlabel("times one device's throughput")
+def _bars(by_model: dict[str, float], perfect: float, tick: str, axes: Axes) -> None:
+    axes.barh([label(model) for model in by_model], list(by_model.values()), 0.5, color=BLUE)
+    axes.axvline(perfect, color=GREY, linestyle="--")
+    axes.xaxis.set_major_formatter(tick)
     axes.invert_yaxis()

@@ -8,8 +8,7 @@ from gpubench.analysis.history.series import grouped
 from gpubench.engine_specs import ENGINES
 from gpubench.hardware_report import COPIES, FAILING, Cause, DeviceReport, Figure, HardwareReport, TrainingRun
 from gpubench.report import style
-from gpubench.report.sections.disk import disk_problems, disk_section
-from gpubench.report.sections.hosts import host_name, host_problems, hosts_section, network_section
+from gpubench.report.sections.hosts import all_reduce_section, disk_section, host_name, hosts_section
 from gpubench.report.sections.outline import ReportPart
 from gpubench.report.style import Alert, Headline, Section
 
@@ -22,10 +21,9 @@ _TESTS = {
 _MEANINGS = {
     "ok": "every device delivers what it should",
     "slow": "something delivers less than it should",
-    "faulty": "a result was wrong, or the driver reports a fault that puts results at risk",
-    "unknown": "nothing failed, but a device or the network has no rating, is in other use, or is missing",
+    "faulty": "a result was wrong, or the driver or the disk reports a fault that puts results at risk",
+    "unknown": "nothing failed, but a device, the disk or the network has no rating, is in other use, or is missing",
 }
-_DISK_MEANINGS = {"faulty": "the disk gave errors", "unknown": "nothing failed, but the disk could not be judged"}
 
 
 def hardware_part(report: HardwareReport) -> ReportPart:
@@ -44,12 +42,12 @@ def hardware_part(report: HardwareReport) -> ReportPart:
 def chapters(report: HardwareReport) -> dict[str, list[Section]]:
     """Return the tables of each subject, in reading order."""
     found = {
-        "hosts": [hosts_section(report), network_section(report)],
+        "hosts": [hosts_section(report), all_reduce_section(report, between_hosts=True)],
         "devices": [_devices(report), *_figures(report)],
-        "all_reduce": [_all_reduce(report)],
+        "all_reduce": [all_reduce_section(report, between_hosts=False)],
         "disk": [disk_section(report.disk)] if report.disk else [],
         "burn_in": [_burn_in(report)],
-        "training": [_training(report), _scaling(report), _sharded(report)],
+        "training": [_training(report), _scaling(report)],
     }
     return {subject: [section for section in sections if section.rows] for subject, sections in found.items()}
 
@@ -61,9 +59,6 @@ def figure_name(figure: Figure) -> str:
 
 def meaning(report: HardwareReport) -> str:
     """Return the verdict in plain words."""
-    cards_passed = report.status == "ok" and all(device.verdict == "ok" for device in report.devices)
-    if cards_passed and report.disk and report.disk.verdict == report.verdict and report.verdict in _DISK_MEANINGS:
-        return _DISK_MEANINGS[report.verdict]
     is_cut_short = report.verdict == "unknown" and report.status != "ok"
     return "the tests did not run to their end" if is_cut_short else _MEANINGS[report.verdict]
 
@@ -87,11 +82,13 @@ def problems(report: HardwareReport) -> Iterator[Alert]:
         who = f"Devices {', '.join(map(str, places))}" if places[1:] else f"Device {places[0]}{where}"
         if len(report.hosts) > 1:
             who += f" of {', '.join(dict.fromkeys(host_name(report, report.devices[at].host) for at in places))}"
-        yield Alert("error" if verdict in FAILING else "warning", f"{who} ({verdict}): {cause.seen} {cause.fix}")
-    yield from host_problems(report)
-    for cause in report.causes:
-        yield Alert("error" if report.verdict in FAILING else "warning", f"{cause.seen} {cause.fix}")
-    yield from disk_problems(report.disk) if report.disk else ()
+        yield from _alerts(who, verdict, [cause])
+    for place, host in enumerate(report.hosts if len(report.hosts) > 1 else ()):
+        causes = [*host.causes, *(host.disk.causes if host.disk and place else ())]  # the first's disk is the report's
+        yield from _alerts(f"Host {place}, {host_name(report, place)}", host.verdict, causes)
+    yield from _alerts("The cluster" if len(report.hosts) > 1 else "The machine", report.verdict, report.causes)
+    if report.disk:
+        yield from _alerts(f"Disk at {report.disk.path}", report.disk.verdict, report.disk.causes)
     if report.error:
         yield Alert("error", f"Error: {report.error.message}")
     for run in report.training:
@@ -102,6 +99,11 @@ def problems(report: HardwareReport) -> Iterator[Alert]:
     if report.status == "running":
         yield Alert("error", "The burn-in has not ended. If it is not running, it was killed or the host went down.")
     yield from (Alert("warning", f"Warning: {notice.message}") for notice in report.warnings)
+
+
+def _alerts(who: str, verdict: str, causes: Sequence[Cause]) -> Iterator[Alert]:
+    for cause in causes:
+        yield Alert("error" if verdict in FAILING else "warning", f"{who} ({verdict}): {cause.seen} {cause.fix}")
 
 
 def _headlines(report: HardwareReport) -> list[Headline]:
@@ -181,18 +183,6 @@ def _marked(figure: Figure) -> str:
     return ("! " if figure.verdict in FAILING else "") + style.number(figure.value)
 
 
-def _all_reduce(report: HardwareReport) -> Section:
-    rows = []
-    for summed in (each for each in report.all_reduce if len(each.hosts) == 1):
-        is_all = len(summed.devices) == sum(device.host == summed.hosts[0] for device in report.devices)
-        who = f"all {len(summed.devices)}" if is_all else " and ".join(map(str, summed.devices))
-        who += f" of host {summed.hosts[0]}" if len(report.hosts) > 1 else ""
-        figures = style.size(summed.bytes), style.duration(summed.seconds), style.number(summed.bus_gb_per_second)
-        verdict = "" if summed.verdict == "unknown" else summed.verdict
-        rows.append((f"{who} ({summed.path})" if summed.path else who, *figures, verdict))
-    return Section("All-reduce", rows, ("Devices", "Message", "Time", "Bus GB/s", "Verdict"), (0, 4))
-
-
 def _burn_in(report: HardwareReport) -> Section:
     if not (burn_in := report.burn_in):
         return Section("")
@@ -212,52 +202,32 @@ def _burn_in(report: HardwareReport) -> Section:
 
 
 def share_of_measured(run: TrainingRun, device: DeviceReport) -> float | None:
-    """Return a run's model FLOP/s over the matrix rate that the device reached in the same precision."""
+    """Return a run's model FLOP/s for each device, over the matrix rate that `device` reached in the same precision."""
     rate = next((figure.value for figure in device.tests if figure.precision == run.precision), None)
-    return run.flops_per_second / 1e12 / rate if run.flops_per_second and rate else None
+    return run.flops_per_second / run.replicas / 1e12 / rate if run.flops_per_second and rate else None
 
 
 def _rate(run: TrainingRun) -> str:
-    if run.tokens_per_second:
-        return style.measure(run.tokens_per_second, "tokens/s")
-    return style.measure(run.examples_per_second, "examples/s")
+    unit = "tokens/s" if run.tokens_per_second else "examples/s"
+    return style.measure(run.tokens_per_second or run.examples_per_second, unit)
 
 
 def _training(report: HardwareReport) -> Section:
     rows = [
         {
             "Model": f"{run.model} {run.precision}",
-            "Batch": str(run.batch_per_replica),
+            "Batch": f"{run.replicas} x {run.batch_per_replica}",
             "Throughput": _rate(run),
             "TFLOP/s": style.number(run.flops_per_second and run.flops_per_second / 1e12),
             "% of measured": style.percent(share_of_measured(run, report.devices[0]), digits=0),
             "% of rated": style.percent(run.mfu, digits=0),
         }
         for run in report.training
-        if run.replicas == 1
     ]
-    notes = ["The shares are of the device's measured matmul throughput and of its rated peak (MFU)."]
+    notes = ["A batch is devices x examples. The shares are of measured matmul throughput and of the rated peak (MFU)."]
     if (spec := ENGINES.get(report.engine)) and spec.compile_setting == "compile":  # it is off unless asked for
-        notes.append(f"{spec.title} ran without --compile, which may reach more.")
-    return style.table("Training on device 0", rows, notes=notes)
-
-
-def _sharded(report: HardwareReport) -> Section:
-    alone = {run.model for run in report.training if run.replicas == 1}
-    rows = [
-        {
-            "Model": f"{run.model} {run.precision}",
-            "Batch": str(run.batch_per_replica),
-            "Throughput": _rate(run),
-            "For each device": style.measure(
-                run.tokens_per_second and run.tokens_per_second / run.replicas, "tokens/s"
-            ),
-            "% of rated": style.percent(run.mfu, digits=0),
-        }
-        for run in report.training
-        if run.model not in alone
-    ]
-    return style.table("Training sharded over all devices", rows)
+        notes.append(f"{spec.title} ran without --compile, which may reach more. A Llama is sharded over the devices.")
+    return style.table("Training", rows, notes=notes)
 
 
 def speed_ups(runs: Sequence[TrainingRun]) -> Iterator[tuple[TrainingRun, float]]:

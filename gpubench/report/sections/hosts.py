@@ -1,26 +1,14 @@
-"""The parts of a hardware report that only a cluster has: its hosts, and the network between them."""
+"""The parts of a hardware report around its devices: the hosts, their disks, and the all-reduces."""
 
-from collections.abc import Iterator
-
-from gpubench.hardware_report import FAILING, AllReduce, HardwareReport
+from gpubench.hardware_report import FAILING, AllReduce, Disk, HardwareReport
 from gpubench.report import style
-from gpubench.report.style import Alert, Section
+from gpubench.report.style import Section
 
 MOST_PAIRS = 12
 
 
 def host_name(report: HardwareReport, place: int) -> str:
-    """Return its name and IP address, with the port if other host processes share that address."""
-    host, machines = report.hosts[place], [each.address.rpartition(":")[0] for each in report.hosts]
-    return f"{host.machine.host} ({machines[place] if machines.count(machines[place]) == 1 else host.address})"
-
-
-def host_problems(report: HardwareReport) -> Iterator[Alert]:
-    """Yield each host's causes, and its disk's. The first host's disk is the report's, and has its own alerts."""
-    for place, host in enumerate(report.hosts if len(report.hosts) > 1 else ()):
-        for cause in [*host.causes, *(host.disk.causes if host.disk and place else ())]:
-            who = f"Host {place}, {host_name(report, place)}, is {host.verdict}"
-            yield Alert("error" if host.verdict in FAILING else "warning", f"{who}: {cause.seen} {cause.fix}")
+    return f"{report.hosts[place].machine.host} ({report.hosts[place].address})"
 
 
 def pairs_of_hosts(report: HardwareReport) -> list[AllReduce]:
@@ -46,17 +34,34 @@ def hosts_section(report: HardwareReport) -> Section:
     return style.table("Hosts", rows, (0, 1, -1))
 
 
-def network_section(report: HardwareReport) -> Section:
-    """Return the slowest pairs, and all hosts together."""
-    pairs = sorted(pairs_of_hosts(report), key=lambda pair: (pair.verdict not in FAILING, pair.bus_gb_per_second))
+def all_reduce_section(report: HardwareReport, *, between_hosts: bool) -> Section:
+    """Return those within each host, or else the slowest pairs of hosts and all hosts together."""
+    shown, notes = [each for each in report.all_reduce if len(each.hosts) == 1], []
+    if between_hosts:
+        pairs = sorted(pairs_of_hosts(report), key=lambda pair: (pair.verdict not in FAILING, pair.bus_gb_per_second))
+        shown = [*pairs[:MOST_PAIRS], *(each for each in report.all_reduce if len(each.hosts) > 2)]
+        notes = [f"The slowest {MOST_PAIRS} of {len(pairs):,} pairs."] if len(pairs) > MOST_PAIRS else []
     rows = [
         {
-            "Hosts": " and ".join(map(str, each.hosts)) if len(each.hosts) == 2 else f"all {len(each.hosts)}",
+            "Hosts": _members(each.hosts) if len(report.hosts) > 1 else None,
+            "Devices": None if between_hosts else _members(each.devices) + (f" ({each.path})" if each.path else ""),
             "Message": style.size(each.bytes),
+            "Time": style.duration(each.seconds),
             "Bus GB/s": style.number(each.bus_gb_per_second),
             "Verdict": "" if each.verdict == "unknown" else each.verdict,
         }
-        for each in [*pairs[:MOST_PAIRS], *(each for each in report.all_reduce if len(each.hosts) > 2)]
+        for each in shown
     ]
-    notes = [f"The slowest {MOST_PAIRS} of {len(pairs):,} pairs."] if len(pairs) > MOST_PAIRS else []
-    return style.table("All-reduce between hosts", rows, (0, 3), notes=notes)
+    return style.table("All-reduce between hosts" if between_hosts else "All-reduce", rows, (0, -1), notes)
+
+
+def _members(places: list[int]) -> str:
+    return f"all {len(places)}" if len(places) > 2 else " and ".join(map(str, places))
+
+
+def disk_section(disk: Disk) -> Section:
+    rows = [(name.capitalize(), unit, *map(style.number, rates)) for name, unit, *rates in disk.figures]
+    notes = [f"{disk.path}, on {disk.file_system}." if disk.file_system else disk.path]
+    if disk.needed_read_gb_per_second is None:
+        notes.append("A disk is judged by what the cards need, and no need is known for these devices.")
+    return Section(f"Disk: {disk.verdict}", rows, ("Test", "Unit", "Measured", "Training needs"), (0, 1), notes)

@@ -32,6 +32,7 @@ from gpubench.worker.kernels import (
 # A figure is the median of several turns: one slow turn is noise, and the best would hide throttling.
 TURNS, TURN_SECONDS = 5, 0.15
 ALL_REDUCE_TURN_SECONDS = 0.05
+_PATTERN_BYTES = 256 * MIB  # a longer message repeats its values, to spare the host's memory
 # Far larger than any cache, by whether the device is a GPU. Less free memory makes them smaller.
 _MATRIX_SIDE = {True: 8192, False: 2048}
 _BUFFER_BYTES = {True: 512 * MIB, False: 256 * MIB}
@@ -67,7 +68,7 @@ def run(engine: Engine, job: ProcessJob, replicas: Replicas, channel: Channel) -
             # Broken peer-to-peer usually shows as a hang.
             name = f"Testing the all-reduce of devices {', '.join(map(str, members))}"
             channel.send(Phase(name=name, code="all_reduce", limit_seconds=job.config.peer_timeout))
-            channel.send(_all_reduce(engine, replicas, members, size_bytes))
+            channel.send(*all_reduces(engine, replicas, [members], size_bytes, ALL_REDUCE_TURN_SECONDS))
     if work.burn_in_seconds:
         _burn_in(devices, work, replicas, channel)
     replicas.barrier()
@@ -128,18 +129,26 @@ def _exchanges(count: int, on_gpu: bool, free_bytes: int) -> Iterator[tuple[list
         yield from ((sorted([place, (place + 1) % count]), sizes[-1]) for place in range(count))
 
 
-def _all_reduce(engine: Engine, replicas: Replicas, members: list[int], size_bytes: int) -> AllReduceMeasured:
-    pattern = whole_numbers(size_bytes)
-    exchange = engine.all_reduce(replicas, members, lambda member: pattern * (member + 1))
-    expected = pattern * sum(member + 1 for member in members)
-    wrong = any(not np.array_equal(total, expected) for total in exchange.sums())
-
-    def slowest(seconds: float) -> float:
-        return float(replicas.of_each(seconds).max())
-
-    times = repeats_for(exchange.run, ALL_REDUCE_TURN_SECONDS, slowest)
-    seconds = statistics.median(slowest(seconds_of(exchange.run, times)) for _ in range(TURNS)) / times
-    return AllReduceMeasured(members, size_bytes, seconds, replicas.anywhere(wrong))
+def all_reduces(
+    engine: Engine, replicas: Replicas, groups: list[list[int]], size_bytes: int, turn_seconds: float
+) -> list[AllReduceMeasured]:
+    """Check and time an all-reduce in each group of replicas, all at the same time."""
+    pattern = whole_numbers(min(size_bytes, _PATTERN_BYTES))
+    copies = size_bytes // pattern.nbytes
+    # Making a group is collective, even for workers outside it.
+    exchanges = [
+        engine.all_reduce(replicas, ranks, lambda rank: np.tile(pattern * (rank % 16 + 1), copies)) for ranks in groups
+    ]
+    own = next((place for place, ranks in enumerate(groups) if replicas.first in ranks), 0)
+    expected = pattern * sum(rank % 16 + 1 for rank in groups[own])
+    wrong = replicas.of_each(any((total.reshape(copies, -1) != expected).any() for total in exchanges[own].sums()))
+    times = repeats_for(exchanges[own].run, turn_seconds, lambda seconds: float(replicas.of_each(seconds).max()))
+    turns = [replicas.of_each(seconds_of(exchanges[own].run, times)) / times for _ in range(TURNS)]
+    found = []
+    for ranks in groups:
+        seconds = statistics.median(float(turn[ranks].max()) for turn in turns)
+        found.append(AllReduceMeasured(ranks, copies * pattern.nbytes, seconds, bool(wrong[ranks].any())))
+    return found
 
 
 def _burn_in(devices: dict[int, KernelDevice], work: HardwareWork, replicas: Replicas, channel: Channel) -> None:

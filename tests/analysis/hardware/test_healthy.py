@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench.analysis.hardware.cards import all_cards, find_card, rated_flops
-from gpubench.analysis.hardware.healthy import judge_figure, share_of_siblings
+from gpubench.analysis.hardware.healthy import Siblings, judge_figure, share_of_siblings
 from gpubench.analysis.hardware.verdicts import judge
 from gpubench.hardware_report import CardState, DeviceReport, Figure, HardwareReport, PcieLink
 from gpubench.machine_info import Machine
@@ -114,7 +114,7 @@ def verdicts(row, scale):
     figure = Figure(test=TESTS[kind], precision=detail if kind == "matmul" else None, value=value * scale, unit="GB/s")
     names = FAMILIES.get(row["card"], [row["card"]])
     devices = [DeviceReport(name=name, uuid="GPU-a", tests=[figure], state=state) for name in names]
-    return {judge_figure(figure, device, [device]).verdict for device in devices}
+    return {judge_figure(figure, device, Siblings([])).verdict for device in devices}
 
 
 def test_the_limits_still_fit_the_published_figures():
@@ -171,4 +171,5 @@ def test_slow_siblings_do_not_lower_their_own_bar():
 def test_a_figure_far_above_the_rating_is_not_believed_and_shames_no_sibling():
     figures = [Figure(test="matmul", precision="bf16", value=value, unit="TFLOP/s") for value in (79_000, 790)]
     cards = [DeviceReport(name="NVIDIA H100 80GB HBM3", uuid="GPU-a", tests=[figure]) for figure in figures]
-    assert [judge_figure(card.tests[0], card, cards).verdict for card in cards] == ["unknown", "ok"]
+    report = judge(HardwareReport(id="h", started_at="", engine="torch", machine=Machine(), devices=cards))
+    assert [card.tests[0].verdict for card in report.devices] == ["unknown", "ok"]

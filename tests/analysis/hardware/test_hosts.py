@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from gpubench.analysis.hardware.burn_in import summarise
-from gpubench.analysis.hardware.hosts import Member, joined
+from gpubench.analysis.hardware.hosts import joined
 from gpubench.analysis.hardware.pairing import Network
-from gpubench.hardware_report import AllReduce, DeviceReport, Figure, HardwareReport, Moment
+from gpubench.hardware_report import AllReduce, DeviceReport, Figure, HardwareReport, Host, Moment
 from gpubench.machine_info import Gpu, Machine
 from gpubench.system import adapters
 
@@ -55,6 +56,10 @@ def test_processes_of_one_machine_are_not_held_against_the_network():
     assert network.suspects() == {}
 
 
+def member(place, report):
+    return structs.replace(report, hosts=[Host(address=f"10.0.0.{place}:1", machine=report.machine)])
+
+
 def cluster(speeds, floor=0.0, devices=None, wrong_host=None, tflops=None):
     members = []
     for host in range(len(speeds)):
@@ -66,7 +71,7 @@ def cluster(speeds, floor=0.0, devices=None, wrong_host=None, tflops=None):
         report = HardwareReport(
             id="a", started_at="", engine="torch", machine=Machine(host=f"node{host}"), devices=cards
         )
-        members.append(Member(f"10.0.0.{host}:1", report))
+        members.append(member(host, report))
     exchanges = [
         AllReduce(devices=[], hosts=list(pair), bytes=1, seconds=1, bus_gb_per_second=rate, wrong=wrong_host in pair)
         for pair, rate in played(speeds, floor)[0].rates
@@ -103,6 +108,11 @@ def test_a_host_that_sums_wrongly_or_lacks_a_card_is_faulty():
     assert next(pair.devices for pair in report.all_reduce if pair.hosts == [0, 2]) == [0, 3]
 
 
+def test_a_slow_partner_of_a_host_that_sums_wrongly_is_only_slow():
+    report = cluster([10, 10, 2, 10], wrong_host=1)
+    assert [[cause.code for cause in host.causes] for host in report.hosts] == [[], ["wrong-sum"], ["slow-network"], []]
+
+
 def test_cards_are_judged_against_those_of_other_hosts():
     assert verdicts(cluster([10] * 4, tflops=[50, 50, 50, 20])) == ["unknown", "unknown", "unknown", "slow"]
 
@@ -133,7 +143,7 @@ def servers(reports, rate, floor=200, rates=None):
         AllReduce(devices=[], hosts=list(pair), bytes=2**30, seconds=1, bus_gb_per_second=(rates or {}).get(pair, rate))
         for pair in itertools.combinations(range(len(reports)), 2)
     ]
-    members = [Member(f"10.0.0.{host}:1", report) for host, report in enumerate(reports)]
+    members = [member(host, report) for host, report in enumerate(reports)]
     return joined(members, exchanges, [floor] * len(reports))
 
 

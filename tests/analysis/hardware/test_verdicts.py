@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpubench.analysis.hardware.burn_in import MOST_MOMENTS, summarise
 from gpubench.analysis.hardware.changes import compare_reports
+from gpubench.analysis.hardware.healthy import Siblings
 from gpubench.analysis.hardware.verdicts import judge
 from gpubench.hardware_report import CardState, DeviceReport, Figure, HardwareReport, Moment
 from gpubench.machine_info import Gpu, Machine
@@ -32,7 +33,10 @@ def test_unlike_cards_are_no_siblings():
 
 def test_the_cards_of_other_hosts_can_be_the_siblings():
     own, others = [card("GPU-a", 650), card("GPU-b", 650)], [card(f"GPU-{at}") for at in range(6)]
-    assert (report(*own).verdict, judge(report(*own), siblings=own + others).verdict) == ("ok", "slow")
+    assert (report(*own).verdict, judge(report(*own), Siblings([report(*own), report(*others)])).verdict) == (
+        "ok",
+        "slow",
+    )
 
 
 @pytest.mark.parametrize(("xid", "by_a_program"), [(13, True), (31, True), (79, False), (149, False)])

@@ -58,18 +58,12 @@ def fit_kernels(kernels):
 def fit_hardware_job(job):
     from msgspec import structs
 
-    replace(job, "_all_reduce")(lambda measure, *args: structs.replace(measure(*args), wrong=False))
+    replace(job, "all_reduces")(lambda measure, *args: [structs.replace(each, wrong=False) for each in measure(*args)])
 
     @replace(job, "_load_for_a_second")
     def _(load, product, batch):
         _rate, wrong, checked = load(product, batch)
         return product.work / KERNEL_SECONDS, wrong, checked
-
-
-def fit_network_job(job):
-    from msgspec import structs
-
-    replace(job, "_at_once")(lambda measure, *args: [structs.replace(each, wrong=False) for each in measure(*args)])
 
 
 def log_blocks(training):
@@ -90,7 +84,6 @@ PATCHES = {
     "gpubench.engines.tensorflow.selfcheck": skip_self_checks,
     "gpubench.worker.kernels": fit_kernels,
     "gpubench.worker.jobs.hardware": fit_hardware_job,
-    "gpubench.worker.jobs.network": fit_network_job,
 }
 if os.environ.get("NULL_CUDA_LOG"):
     PATCHES["gpubench.worker.training"] = log_blocks

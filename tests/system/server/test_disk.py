@@ -130,7 +130,7 @@ def test_a_slow_disk_fails_the_machine_and_shows_everywhere(hardware, folder, mo
 
     unjudged, healthy, slow = run(None), run(3.5), run(0.35)
     assert (unjudged.exit_code, healthy.exit_code, slow.exit_code) == (0, 0, 3)
-    assert "the disk could not be judged" in unjudged.output and "Disk: ok" in healthy.output
+    assert "Disk: unknown" in unjudged.output and "Verdict: unknown" in unjudged.output and "Disk: ok" in healthy.output
     page = CliRunner().invoke(main, ["report", "hardware", "--format", "html"]).stdout
     assert "Disk: slow" in page and "It reads 0.35 GB/s, and ResNet-50 on these cards needs 0.8." in page
     compared = CliRunner().invoke(main, ["compare", "hardware~1", "hardware", "--format", "json"])

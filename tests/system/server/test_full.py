@@ -45,7 +45,7 @@ def training(monkeypatch):
 
 def test_the_page_has_hardware_then_training_then_scaling_and_comes_as_html(hardware, training):
     result = hardware("--full", "--burn-in", "20s")
-    places = [result.stdout.index(title) for title in ("Devices", "Burn-in", "Training on device 0", "Scaling")]
+    places = [result.stdout.index(title) for title in ("Devices", "Burn-in", "Training", "Scaling")]
     assert result.exit_code == 0 and places == sorted(places)
     assert all(text in result.stdout for text in ("30%", "24%", "3.60x", "90%", "276,480 tokens/s"))
     [page] = Path(os.environ["GPUBENCH_RUNS_DIR"]).glob("hardware/*.html")

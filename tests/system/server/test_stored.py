@@ -84,7 +84,7 @@ def test_damage_and_a_newer_format_are_told_clearly(tmp_path, damage, words):
 
 
 @pytest.mark.parametrize(("a", "b", "flags", "exit_code", "words"), [
-    (HEALTHY, SLOW, [], 3, "B is slow, and A was ok."),
+    (HEALTHY, SLOW, [], 3, "The machine is slow in B, and was ok in A."),
     (SLOW, HEALTHY, ["--strict"], 0, "+300.0%"),
     (SLOW, SLOW, [], 0, "x4, not x16"),
     (HEALTHY, replace(HEALTHY, training=[]), [], 0, "n/a"),
