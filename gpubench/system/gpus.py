@@ -178,18 +178,14 @@ def _by_ids(inventory: Inventory, want: str | int, gpu_ids: str) -> list[Gpu]:
 
 
 def _by_id(inventory: Inventory, entry: str) -> Gpu:
-    def begins(gpu: Gpu) -> bool:
-        return any(uuid.lower().startswith(entry.lower()) for uuid in (gpu.uuid, gpu.uuid[4:]))
-
-    numbered = _NUMBER.fullmatch(entry)
-    visible = inventory.visible
-    matches = visible[int(entry) : int(entry) + 1] if numbered else list(filter(begins, visible))
+    visible, start = inventory.visible, entry.lower()
+    if _NUMBER.fullmatch(entry):
+        matches = visible[int(entry) : int(entry) + 1]
+    else:
+        matches = [gpu for gpu in visible if gpu.uuid.lower().startswith((start, f"gpu-{start}", f"mig-{start}"))]
     if len(matches) == 1:
         return matches[0]
     choices = "; ".join(f"{position}: {gpu.name} ({gpu.uuid})" for position, gpu in enumerate(visible))
     if matches:
         raise UsageError(f"--gpu-ids {entry} fits {len(matches)} GPUs. Give more of one UUID: {choices}.")
-    hidden = not numbered and any(map(begins, inventory.cards))
-    unshown = f"is a GPU that {inventory.maker.runtime} is not shown; name it in {inventory.variable}"
-    why = unshown if hidden else "is no visible GPU"
-    raise DeviceError(f"--gpu-ids {entry} {why}. {describe_visible(inventory)} Choose from {choices}.")
+    raise DeviceError(f"--gpu-ids {entry} is no visible GPU. {describe_visible(inventory)} Choose from {choices}.")

@@ -76,6 +76,7 @@ class MatrixProduct:
         rows = np.linspace(0, side - 1, _ROWS_CHECKED_ON_HOST).astype(int)
         expected = a[rows] @ b
         self.first_wrong = not (abs(device.read(self._first)[rows] - expected) <= _TOLERANCE[precision]).all()
+        self.checked_results, self.wrong_results = 1, int(self.first_wrong)
 
     @property
     def buffers(self) -> int:
@@ -112,7 +113,9 @@ class MatrixProduct:
             self._device.overwrite(spare, self._a)  # it holds the right answer, which would hide a lost write
             self._results.append(self._device.multiply(self._a, self._b, spare))
             wrong = self._device.count_if_unequal(self._results[-1], self._first, wrong)
-        return int(self._device.read(wrong))
+        self.checked_results += times
+        self.wrong_results += (differed := int(self._device.read(wrong)))
+        return differed
 
     def wrong(self) -> bool:
         differs = self._device.count_if_unequal(self._results[-1], self._first)

@@ -18,7 +18,7 @@ HEALTHY = {"torch": "2.13.0", "cuda_build": True, "build": BUILD, "gpus": [{}] *
 
 
 @pytest.mark.parametrize(("capability", "changes", "expected", "words"), [
-    ("8.0", {}, {}, "built with CUDA 12.8"),
+    ("8.0", {}, {}, "is a CUDA 12.8 build"),
     ("8.0", {"cuda_build": False, "gpus": []}, {"cpu-only-build": "failed"}, "pip uninstall torch"),
     ("8.0", {"build": {"cuda_version": "13.0"}, "gpus": []}, {"driver-too-old": "failed"}, "580.65.6"),
     ("8.0", {"gpus": [], "log_tail": "CUDA initialization: odd"}, {"gpus-unusable": "failed"}, "odd"),
@@ -52,8 +52,8 @@ def test_a_device_error_gets_advice_from_the_installed_build(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(("version", "build"), [("2.11.0+rocm7.2", {}), ("2.11.0a0+git1", {"hip_version": "7.2"})])
-@pytest.mark.parametrize(("machine", "words"), [(Inventory(), "built for AMD GPUs"), (inventory(), "is a ROCm build")])
-def test_a_rocm_build_is_not_called_one_for_the_cpu(version, build, machine, words):
+@pytest.mark.parametrize("machine", [Inventory(), inventory()])
+def test_a_rocm_build_is_not_called_one_for_the_cpu(version, build, machine):
     probe = {"torch": version, "cuda_build": False, "build": build}
     found = str(findings(Facts(machine, machine.visible, probe, engine="torch")))
-    assert words in found and "CPU only" not in found and "CPU-only" not in found
+    assert "is a ROCm build" in found and "CPU only" not in found and "CPU-only" not in found

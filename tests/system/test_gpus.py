@@ -169,7 +169,7 @@ def test_choices_are_made_among_the_visible_cards(gpus, ids, expected):
     [
         ("3", None, "device", "Asked for 3 GPUs. CUDA_VISIBLE_DEVICES=0,1 shows 2"),
         ("auto", "2", "device", "no visible GPU"),
-        ("auto", "GPU-c0", "device", "CUDA is not shown"),
+        ("auto", "GPU-c0", "device", "no visible GPU. CUDA_VISIBLE_DEVICES=0,1 shows 2"),
         ("auto", "GPU-8932", "usage", "fits 2 GPUs"),
         ("auto", "0,GPU-8932f", "usage", "twice"),
         ("auto", "", "usage", "must list"),

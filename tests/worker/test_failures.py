@@ -40,7 +40,7 @@ def test_other_mentions_of_shared_memory_are_passed_on(text):
 
 def test_each_exchange_of_the_hardware_test_begins_with_a_time_limit(monkeypatch):
     events, before = [], []
-    monkeypatch.setattr(hardware, "_all_reduce", lambda *_: before.append(events[-1]))
+    monkeypatch.setattr(hardware, "all_reduces", lambda *_: [before.append(events[-1])])
     work = HardwareWork(tests=[], precisions=[[]] * 3, free_bytes=[2**30] * 3, all_reduce=True)
     devices = Devices(kind="cpu", name="", replicas=3)
     job = ProcessJob(kind="hardware", config=ProcessConfig(peer_timeout=7), devices=devices, run_dir="", hardware=work)

@@ -37,7 +37,7 @@ class RatedCard(msgspec.Struct, frozen=True, kw_only=True):
     source: str
 
     def tflops(self, precision: str) -> float | None:
-        return getattr(self, f"{precision}_tflops")  # type: ignore[no-any-return]
+        return getattr(self, f"{precision}_tflops")
 
 
 @cache

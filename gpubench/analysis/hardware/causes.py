@@ -1,32 +1,87 @@
-"""Say what the driver's readings of a card point to, and what to do about each."""
+"""Say what a card's results and its driver's readings point to, and what to do about each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gpubench.analysis.hardware.alarms import RETURN
-from gpubench.analysis.hardware.burn_in import HEAT
+from gpubench.analysis.hardware.burn_in import EMERGENCIES, HEAT
 from gpubench.analysis.hardware.cards import GIB, card_of, find_card
 from gpubench.analysis.hardware.healthy import is_implausible
-from gpubench.analysis.hardware.wiring import FULL_WIDTH, built_link, narrowest_link
-from gpubench.hardware_report import COPIES, BurnInDevice, Cause, DeviceReport
-from gpubench.makers import maker_of
+from gpubench.analysis.hardware.wiring import FULL_WIDTH, MESH_NVLINKS, built_link, narrowest_link
+from gpubench.hardware_report import COPIES, BurnInDevice, CardState, Cause, DeviceReport, Verdict
+from gpubench.makers import Maker, maker_of
 
+_RETURN = "Send this report and the output of {0.bug_report} to the vendor."
+_RESET = "Reset the card ({0.reset}) or reboot, then run `gpubench hardware --burn-in 10m`."
+# Those that Azure's health checks look for, and those of uncorrected memory errors.
+_XIDS: dict[int, Verdict] = {
+    **dict.fromkeys((48, 56, 57, 58, 62, 63, 64, 65, 68, 69, 73, 79, 80, 81, 94, 95, 119, 120, 140), "faulty"),
+    **dict.fromkeys((74, 92), "slow"),  # an NVLink's errors, and many corrected memory errors
+}
+_PROGRAMS_XIDS = (13, 31, 43, 45, 109)  # a program can cause these
 _LOWERED_POWER = 0.98  # of the default limit
 
 
-def causes_of(device: DeviceReport, burn_in: BurnInDevice | None) -> list[Cause]:
-    """Return the causes for a device whose figures are judged. A card within its range can have some too."""
-    slow = {figure.test for figure in device.tests if figure.verdict == "slow"}
-    is_slow_inside = bool(slow - set(COPIES)) or bool(burn_in and burn_in.verdict == "slow")
+def causes_of(
+    device: DeviceReport, burn_in: BurnInDevice | None, devices: Sequence[DeviceReport]
+) -> Iterator[tuple[Verdict, Cause]]:
+    """Yield the causes for a device whose figures are judged, each with the best verdict that it leaves.
+
+    Most only explain a figure, so a card within its range can have some too. `devices` are those of its host.
+    """
+    yield from _alarms(device, burn_in, devices)
     reasons = {*device.state.throttle_reasons, *(burn_in.last_throttle_reasons if burn_in else ())}
-    link, inside = list(_link_faults(device)), [*_sharing(device), *_throttling(device, reasons)]
-    if not link:
-        link += _slow_copies(device)
-    if is_slow_inside and not inside:
+    inside = [*_sharing(device), *_throttling(device, reasons)]
+    slow = {figure.test for figure in device.tests if figure.verdict == "slow"}
+    if not inside and (slow - set(COPIES) or (burn_in and burn_in.verdict == "slow")):
         inside.append(_unexplained(device, reasons, "memory" in slow))
+    yield from (("slow" if reasons & EMERGENCIES else "ok", cause) for cause in inside)
     if any(is_implausible(figure, figure.rated) for figure in device.tests):
         seen = "It measured far above its rating, so the timing is wrong or the card is not the one named."
-        inside.append(Cause("above-rating", seen, f"Test again with {maker_of(device.uuid).other_software}."))
-    return [*inside, *link, *_as_built(device)]
+        yield "unknown", Cause("above-rating", seen, f"Test again with {maker_of(device.uuid).other_software}.")
+    link = list(_link_faults(device)) or _slow_copies(device)
+    yield from (("ok", cause) for cause in (*link, *_as_built(device)))
+
+
+def _alarms(
+    device: DeviceReport, burn_in: BurnInDevice | None, devices: Sequence[DeviceReport]
+) -> Iterator[tuple[Verdict, Cause]]:
+    """Yield wrong results, and all that the driver calls broken: `faulty` where results are at risk."""
+    maker = maker_of(device.uuid)
+    send = _RETURN.format(maker)
+    wrong = sum(figure.wrong for figure in device.tests) + (burn_in.wrong_results if burn_in else 0)
+    if wrong:
+        fix = f"Do not train on it. Undo any overclock and test again. {send if device.uuid else ''}".strip()
+        yield "faulty", Cause("wrong-results", f"It computed {wrong:,} wrong result{'s' if wrong > 1 else ''}.", fix)
+    yield from (("faulty", cause) for cause in _memory(device.state, maker))
+    for xid in device.state.xids:
+        fix = f"Look for its line in `dmesg`. {'A program can cause this one.' if xid in _PROGRAMS_XIDS else send}"
+        yield _XIDS.get(xid, "ok"), Cause("xid", f"The driver reported Xid {xid} during the test.", fix)
+    if dead := _dead_nvlinks(device, devices):
+        seen = f"{maker.link} is down on {dead} of its links."
+        yield "slow", Cause("dead-nvlink", seen, f"Look at {maker.links}, and reboot. {send}")
+
+
+def _memory(state: CardState, maker: Maker) -> Iterator[Cause]:
+    send, reset = _RETURN.format(maker), _RESET.format(maker)
+    if state.new_memory_errors:
+        yield Cause("memory-errors", f"Uncorrected memory errors during the test: {state.new_memory_errors:,}.", send)
+    elif state.remapping_failed:
+        yield Cause("memory-errors", "It could not replace a bad row of its memory.", send)
+    elif state.earlier_memory_errors:
+        seen = f"Uncorrected memory errors before the test, since the driver loaded: {state.earlier_memory_errors:,}."
+        yield Cause("earlier-memory-errors", seen, reset)
+    if state.remapping_pending:
+        yield Cause("remapping-pending", "A bad part of its memory stays in use: its remapping is pending.", reset)
+
+
+def _dead_nvlinks(device: DeviceReport, devices: Sequence[DeviceReport]) -> int:
+    """Count the links that should be up. One without its bridge is down too, but then so is a third of them or more."""
+    up, down, card = device.state.nvlinks_up or 0, device.state.nvlinks_down or 0, card_of(device)
+    if up + down > MESH_NVLINKS and up > 2 * down:
+        return down
+    if down and card and card.nvlink_to_all:
+        most = max(other.state.nvlinks_up or 0 for other in devices if card_of(other) == card)
+        return max(most - up, device.state.nvlinks_lost or 0)
+    return device.state.nvlinks_lost or 0
 
 
 def _sharing(device: DeviceReport) -> Iterator[Cause]:
@@ -58,7 +113,7 @@ def _unexplained(device: DeviceReport, reasons: set[str], memory_is_slow: bool) 
     if "application-clocks" in reasons:
         fix = "Release them with `sudo nvidia-smi -rgc` and `sudo nvidia-smi -rac`."
         return Cause("clocks-set", "A setting holds its clocks down.", fix)
-    fix = f"Test again on an idle host, and with {maker.other_software}. If it stays slow: {RETURN.format(maker)}"
+    fix = f"Test again on an idle host, and with {maker.other_software}. If it stays slow: {_RETURN.format(maker)}"
     if "power-cap" not in reasons:
         return Cause("unexplained", "It is slow, and the driver shows no reason.", fix)
     card = card_of(device)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from gpubench.analysis.hardware.alarms import MESH_NVLINKS
 from gpubench.analysis.hardware.cards import card_of
 from gpubench.analysis.hardware.healthy import share_of_siblings
-from gpubench.analysis.hardware.wiring import NARROWEST_UPLINK, gb_per_second, narrowest_link
+from gpubench.analysis.hardware.wiring import MESH_NVLINKS, NARROWEST_UPLINK, gb_per_second, narrowest_link
 from gpubench.hardware_report import AllReduce, Cause, DeviceReport, Verdict
 from gpubench.makers import AMD, maker_of
 from gpubench.protocol import AllReduceMeasured

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gpubench.analysis.hardware.alarms import alarms
-from gpubench.analysis.hardware.burn_in import EMERGENCIES, judge_burn_in
+from gpubench.analysis.hardware.burn_in import judge_burn_in
 from gpubench.analysis.hardware.cards import card_of
 from gpubench.analysis.hardware.causes import causes_of
 from gpubench.analysis.hardware.disk import judge_disk
@@ -33,9 +32,10 @@ def judge(report: HardwareReport, siblings: Siblings | None = None) -> HardwareR
     devices = []
     for at, device in enumerate(report.devices):
         tests = [judge_figure(figure, device, siblings) for figure in device.tests]
+        device = structs.replace(device, tests=tests)
         burnt = burn_in.devices[at] if burn_in else None
-        found = [*alarms(device, burnt, report.devices), *([links.blamed[at]] if at in links.blamed else [])]
-        devices.append(_judge_device(structs.replace(device, tests=tests), burnt, found))
+        found = [*([links.blamed[at]] if at in links.blamed else []), *causes_of(device, burnt, report.devices)]
+        devices.append(_judge_device(device, burnt, found))
     missing = list(_missing_cards(report))
     verdicts = [device.verdict for device in devices]
     verdicts += ["unknown"] if missing else []
@@ -64,13 +64,8 @@ def _judge_device(
     device: DeviceReport, burn_in: BurnInDevice | None, found: Sequence[tuple[Verdict, Cause]]
 ) -> DeviceReport:
     """A device is `ok` if nothing failed, and both its arithmetic and its memory met a reference."""
-    causes = [*(cause for _, cause in found), *causes_of(device, burn_in)]
     passed = {figure.test for figure in device.tests if figure.verdict == "ok"}
-    reasons = {*device.state.throttle_reasons, *(burn_in.last_throttle_reasons if burn_in else ())}
-    seen: list[Verdict] = [*(figure.verdict for figure in device.tests), *(verdict for verdict, _ in found)]
-    seen += [burn_in.verdict] if burn_in else []
-    seen += ["slow"] if reasons & EMERGENCIES else []
-    is_believed = all(cause.code != "above-rating" for cause in causes)
-    otherwise: Verdict = "ok" if passed >= {"matmul", "memory"} and is_believed else "unknown"
-    verdict = worst([otherwise, *(verdict for verdict in seen if verdict in FAILING)])
-    return structs.replace(device, verdict=verdict, causes=causes)
+    tested = [figure.verdict for figure in device.tests] + ([burn_in.verdict] if burn_in else [])
+    verdicts = [*(verdict for verdict in tested if verdict in FAILING), *(verdict for verdict, _ in found)]
+    verdicts.append("ok" if passed >= {"matmul", "memory"} else "unknown")
+    return structs.replace(device, verdict=worst(verdicts), causes=[cause for _, cause in found])

@@ -6,6 +6,8 @@ from gpubench.hardware_report import DeviceReport, PcieLink
 FULL_WIDTH = 16  # of every card in the table
 OLDEST_HOST = 3  # a host that offers an older PCIe generation than this is set up wrongly
 NARROWEST_UPLINK = PcieLink(OLDEST_HOST, 8)  # that is assumed where the way to the CPU is hidden
+# Cards with up to this many NVLinks are joined in meshes, of which a virtual machine may have a part.
+MESH_NVLINKS = 6
 
 
 def gb_per_second(link: PcieLink) -> float:

@@ -49,13 +49,14 @@ def explain_failure(
 ) -> str:
     """Return advice for a worker's device error. The installation is examined only if a GPU was not seen."""
     facts = Facts(inventory, inventory.visible, engine=engine)
+    command = "gpubench doctor" if engine == RunConfig.engine else f"gpubench doctor --engine {engine}"
     if failure.cause == "gpus-unseen":
         advice = [f"{cause.seen} {cause.fix}" for cause in failures(findings(examined(facts, env)))]
-        return " ".join([*advice, f"Run `{facts.command}` for more, or use --gpus cpu."])
+        return " ".join([*advice, f"Run `{command}` for more, or use --gpus cpu."])
     if facts.spec.fixes.compiler_files and _COMPILER_FILES.search(failure.message):
         return facts.spec.fixes.compiler_files
     advice = [facts.spec.fixes.compiler] if failure.cause == facts.spec.compile_setting else []
-    return " ".join([*advice, f"Run `{facts.command}` for the cause."])
+    return " ".join([*advice, f"Run `{command}` for the cause."])
 
 
 def _host(facts: Facts) -> Iterator[Finding]:
@@ -111,7 +112,7 @@ def _clash(facts: Facts) -> Iterator[Finding]:
 def _framework(facts: Facts) -> Iterator[Finding]:
     probe, spec, broken = facts.probe, facts.spec, f"{facts.engine}-broken"
     version, cuda = probe.get(facts.engine), facts.build.get("cuda_version")
-    rocm = facts.rocm_build
+    build = f"{spec.title} {version} is a {facts.platform}{f' {cuda}' if cuda else ''} build"
     if facts.start_error and version:
         fix = f"See in {facts.maker.status} that any card has free memory, and that the loopback interface is up."
         yield Finding(broken, "failed", f"{spec.title} cannot use its devices: {facts.start_error}", fix)
@@ -119,14 +120,11 @@ def _framework(facts: Facts) -> Iterator[Finding]:
         fix = f"See why with `python -c 'import {spec.packages[0]}'`. {_REINSTALL.format(spec.title)}"
         yield Finding(broken, "failed", f"{spec.title} did not start: {facts.start_error}", fix)
     elif facts.wrong_build and facts.inventory.cards:
-        seen = f"{spec.title} {version} is a {'ROCm' if rocm else 'CUDA' if probe['cuda_build'] else 'CPU-only'} build."
         fix = ENGINES["torch"].fixes.rocm_build if facts.maker is AMD else spec.fixes.cpu_build
-        yield Finding("cpu-only-build", "failed" if facts.chosen else "warning", seen, fix)
+        yield Finding("cpu-only-build", "failed" if facts.chosen else "warning", f"{build}.", fix)
     elif version:
-        target = "for AMD GPUs (ROCm)" if rocm else "for the CPU only"
-        target = f"with CUDA {cuda or ''}".strip() if probe.get("cuda_build") else target
         others = "".join(f"; {name.title()} {probe[name]}" for name in spec.packages[1:] if name in probe)
-        yield Finding(facts.engine, "ok", f"{spec.title} {version}, built {target}{others}.")
+        yield Finding(facts.engine, "ok", f"{build}{others}.")
 
 
 def _libraries(facts: Facts) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES, EngineSpec, Installation
 from gpubench.machine_info import Gpu, Machine
-from gpubench.makers import AMD, Maker
+from gpubench.makers import Maker
 from gpubench.storage.scrubbing import scrub
 from gpubench.system.gpus import Inventory
 
@@ -50,24 +50,20 @@ class Facts:
         return self.inventory.maker
 
     @property
-    def rocm_build(self) -> bool:
+    def platform(self) -> str:
+        """What the framework was built for: "CUDA", "ROCm" or "CPU-only"."""
         version = self.probe.get(self.engine) or ""
-        return bool(self.build.get("is_rocm_build") or self.build.get("hip_version") or "rocm" in version)
+        is_rocm = self.build.get("is_rocm_build") or self.build.get("hip_version") or "rocm" in version
+        return "ROCm" if is_rocm else "CUDA" if self.probe.get("cuda_build") else "CPU-only"
 
     @property
     def wrong_build(self) -> bool:
         """Whether the framework is known not to be built for this machine's kind of card."""
-        if self.maker is AMD:
-            return "cuda_build" in self.probe and not self.rocm_build
-        return self.probe.get("cuda_build") is False
+        return "cuda_build" in self.probe and self.platform != self.maker.platform
 
     @property
     def checks(self) -> Mapping[str, str | None]:
         return self.probe.get("checks") or {}
-
-    @property
-    def command(self) -> str:
-        return "gpubench doctor" if self.engine == RunConfig.engine else f"gpubench doctor --engine {self.engine}"
 
     @property
     def all_seen(self) -> bool:

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -85,14 +85,11 @@ def _tests(work: HardwareWork) -> Iterator[tuple[int, TestName, str | None]]:
 def _on_cores(cores: Sequence[int]) -> Iterator[None]:
     """Keep this thread on those of `cores` that it may use, if any. Memory that it takes is then their socket's."""
     allowed = os.sched_getaffinity(0) if cores else set()
-    if not (near := allowed.intersection(cores)):
+    with ExitStack() as restore:
+        if near := allowed.intersection(cores):
+            restore.callback(os.sched_setaffinity, 0, allowed)
+            os.sched_setaffinity(0, near)
         yield
-        return
-    os.sched_setaffinity(0, near)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def _matrix_product(device: KernelDevice, precision: str, free_bytes: int) -> MatrixProduct:
@@ -156,15 +153,15 @@ def _burn_in(devices: dict[int, KernelDevice], work: HardwareWork, replicas: Rep
     made = [_covering_product(devices[at], work.precisions[at][-1], work.free_bytes[at]) for at in devices]
     products, shares = [product for product, _ in made], replicas.gather(np.array([[share] for _, share in made]))
     with ThreadPoolExecutor(len(products)) as pool:
-        warmed = np.array(list(pool.map(_warm_up, products)))
-        batches, counts = warmed[:, 0].tolist(), warmed[:, 1:]  # wrong, checked
+        batches = list(pool.map(_warm_up, products))
         replicas.barrier()
         began, seconds = time.perf_counter(), 0.0
         while seconds < work.burn_in_seconds:
-            last = np.array(list(pool.map(_load_for_a_second, products, batches)))
-            counts = counts + last[:, 1:]
-            elapsed = np.full(len(products), time.perf_counter() - began)
-            rates, wrong, checked, elapsed = replicas.gather(np.column_stack([last[:, 0], counts, elapsed])).T
+            last = zip(list(pool.map(_load_for_a_second, products, batches)), products, strict=True)
+            rows = [
+                (rate, each.wrong_results, each.checked_results, time.perf_counter() - began) for rate, each in last
+            ]
+            rates, wrong, checked, elapsed = replicas.gather(np.array(rows)).T
             seconds = float(elapsed[0])
             totals = wrong.astype(int).tolist(), checked.astype(int).tolist()
             channel.send(protocol.BurnInMeasured(seconds, rates.tolist(), *totals, float(shares.min())))
@@ -178,24 +175,15 @@ def _covering_product(device: KernelDevice, precision: str, free_bytes: int) -> 
     return product, product.covered_bytes / free_bytes
 
 
-def _warm_up(product: MatrixProduct) -> tuple[int, int, int]:
-    """Return how many products fill a tenth of a second, and how many were wrong and were checked in finding out.
-
-    Each buffer is written first, so that the shortest burn-in covers them all.
-    """
-    wrong, checked = int(product.first_wrong), 1
-
-    def run_counted(times: int) -> None:
-        nonlocal wrong, checked
-        wrong, checked = wrong + product.run_checked(times), checked + times
-
-    run_counted(product.buffers)
-    return repeats_for(run_counted, 0.1), wrong, checked
+def _warm_up(product: MatrixProduct) -> int:
+    """Write each buffer, so that the shortest burn-in covers all. Return how many products fill a tenth of a second."""
+    product.run_checked(product.buffers)
+    return repeats_for(product.run_checked, 0.1)
 
 
-def _load_for_a_second(product: MatrixProduct, batch: int) -> tuple[float, int, int]:
-    """Return the rate, with the checks on the clock, and how many products were wrong and were checked."""
-    began, wrong, checked = time.perf_counter(), 0, 0
+def _load_for_a_second(product: MatrixProduct, batch: int) -> float:
+    """Return the rate, with the checks on the clock."""
+    began, before = time.perf_counter(), product.checked_results
     while (seconds := time.perf_counter() - began) < 1:
-        wrong, checked = wrong + product.run_checked(batch), checked + batch
-    return product.work * checked / seconds, wrong, checked
+        product.run_checked(batch)
+    return product.work * (product.checked_results - before) / seconds

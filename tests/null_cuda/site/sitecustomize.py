@@ -62,8 +62,8 @@ def fit_hardware_job(job):
 
     @replace(job, "_load_for_a_second")
     def _(load, product, batch):
-        _rate, wrong, checked = load(product, batch)
-        return product.work / KERNEL_SECONDS, wrong, checked
+        load(product, batch)
+        return product.work / KERNEL_SECONDS
 
 
 def log_blocks(training):

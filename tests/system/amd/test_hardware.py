@@ -80,7 +80,7 @@ def test_the_other_cards_are_ok_at_their_published_arithmetic_and_slow_at_half(s
     ({"OLD_ERRORS_3": 5000}, "faulty", {0: "earlier-memory-errors"}, "amd-smi reset"),
     ({"PAGE_3": 1}, "faulty", {0: "remapping-pending"}, "amd-smi reset"),
     ({"PAGE_3": 2}, "faulty", {0: "memory-errors"}, "amd-smi metric"),
-    ({"LINKS_DOWN_3": 1}, "slow", {0: "dead-nvlink"}, "1 of its xGMI links is down"),
+    ({"LINKS_DOWN_3": 1}, "slow", {0: "dead-nvlink"}, "xGMI is down on 1 of its links"),
     ({"links": {2: 0.4}}, "slow", {2: "slow-link"}, "amd-smi xgmi"),
     ({"bus_scale": 0.3}, "slow", {"machine": "no-nvlink"}, "too slow for xGMI"),
     ({"SPLIT": 1, "scale": 0.25, "figures": PUBLISHED | {"host_to_device": 200}}, "unknown", {}, "MI300X QPX"),

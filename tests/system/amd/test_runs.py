@@ -56,7 +56,7 @@ def test_precisions_follow_the_architecture(driver, architecture, precisions, re
 @pytest.mark.parametrize(("knobs", "changes", "expected", "words"), [
     ({}, {}, {}, "loads ROCm and sees 4 x AMD Instinct MI300X"),
     ({}, {"gpus": [], "build": {}}, {"cpu-only-build": "failed"}, "build for your version of ROCm"),
-    ({}, {"gpus": [], "build": {"cuda_version": "13.0"}, "cuda_build": True}, {"cpu-only-build": "failed"}, "a CUDA b"),
+    ({}, {"gpus": [], "build": {"cuda_version": "13.0"}, "cuda_build": True}, {"cpu-only-build": "failed"}, "CUDA 13"),
     ({}, {"gpus": []}, {"gpus-unusable": "failed"}, "rocminfo"),
     ({}, {"checks": {"operations": "No memory"}}, {"operations": "failed"}, "amd-smi"),
     ({"GFX": 0x1103}, {}, {"card-not-built-for": "warning"}, "is a gfx1103"),
