@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gpubench.analysis.hardware.alarms import alarms
-from gpubench.analysis.hardware.burn_in import EMERGENCIES, Rates, judge_burn_in, last_rates
+from gpubench.analysis.hardware.burn_in import judge_burn_in
 from gpubench.analysis.hardware.cards import card_of
 from gpubench.analysis.hardware.causes import causes_of
 from gpubench.analysis.hardware.disk import judge_disk
-from gpubench.analysis.hardware.healthy import judge_figure
+from gpubench.analysis.hardware.healthy import Siblings, judge_figure
 from gpubench.analysis.hardware.links import judge_links
 from gpubench.hardware_report import FAILING, BurnInDevice, Cause, DeviceReport, HardwareReport, Verdict
 from gpubench.makers import maker_of
@@ -22,21 +21,21 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_BEST_FIRST.index)
 
 
-def judge(report: HardwareReport, siblings: Sequence[DeviceReport] | None = None, rates: Rates = ()) -> HardwareReport:
+def judge(report: HardwareReport, siblings: Siblings | None = None) -> HardwareReport:
     """Return one host's report with its references, verdicts and causes. Tests that were cut short never give `ok`.
 
-    `siblings` are the devices that its figures are held against, its own among them, and `rates` the same for its
-    burn-in. By default there are no others.
+    Its cards are held against `siblings`, which by default are the host's own.
     """
+    siblings = siblings or Siblings([report])
     links = judge_links(report.all_reduce, report.devices)
-    burn_in = report.burn_in and judge_burn_in(report.burn_in, report.devices, rates or last_rates([report]))
+    burn_in = report.burn_in and judge_burn_in(report.burn_in, report.devices, siblings)
     devices = []
-    bars: dict[object, list[float]] = {}
     for at, device in enumerate(report.devices):
-        tests = [judge_figure(figure, device, siblings or report.devices, bars) for figure in device.tests]
+        tests = [judge_figure(figure, device, siblings) for figure in device.tests]
+        device = structs.replace(device, tests=tests)
         burnt = burn_in.devices[at] if burn_in else None
-        found = [*alarms(device, burnt, report.devices), *([links.blamed[at]] if at in links.blamed else [])]
-        devices.append(_judge_device(structs.replace(device, tests=tests), burnt, found))
+        found = [*([links.blamed[at]] if at in links.blamed else []), *causes_of(device, burnt, report.devices)]
+        devices.append(_judge_device(device, burnt, found))
     missing = list(_missing_cards(report))
     verdicts = [device.verdict for device in devices]
     verdicts += ["unknown"] if missing else []
@@ -46,15 +45,9 @@ def judge(report: HardwareReport, siblings: Sequence[DeviceReport] | None = None
     # A burn-in comes last and may be stopped at will.
     if report.status in ("failed", "running") or (report.status == "interrupted" and not burn_in):
         verdicts.append("unknown")
-    return structs.replace(
-        report,
-        verdict=worst(verdicts),
-        causes=[*links.causes, *missing],
-        devices=devices,
-        all_reduce=links.all_reduce,
-        burn_in=burn_in,
-        disk=disk,
-    )
+    own = {"verdict": worst(verdicts), "causes": [*links.causes, *missing], "disk": disk}
+    hosts = [structs.replace(host, **own) for host in report.hosts]
+    return structs.replace(report, **own, hosts=hosts, devices=devices, all_reduce=links.all_reduce, burn_in=burn_in)
 
 
 def _missing_cards(report: HardwareReport) -> Iterator[Cause]:
@@ -71,13 +64,8 @@ def _judge_device(
     device: DeviceReport, burn_in: BurnInDevice | None, found: Sequence[tuple[Verdict, Cause]]
 ) -> DeviceReport:
     """A device is `ok` if nothing failed, and both its arithmetic and its memory met a reference."""
-    causes = [*(cause for _, cause in found), *causes_of(device, burn_in)]
     passed = {figure.test for figure in device.tests if figure.verdict == "ok"}
-    reasons = {*device.state.throttle_reasons, *(burn_in.last_throttle_reasons if burn_in else ())}
-    seen: list[Verdict] = [*(figure.verdict for figure in device.tests), *(verdict for verdict, _ in found)]
-    seen += [burn_in.verdict] if burn_in else []
-    seen += ["slow"] if reasons & EMERGENCIES else []
-    is_believed = all(cause.code != "above-rating" for cause in causes)
-    otherwise: Verdict = "ok" if passed >= {"matmul", "memory"} and is_believed else "unknown"
-    verdict = worst([otherwise, *(verdict for verdict in seen if verdict in FAILING)])
-    return structs.replace(device, verdict=verdict, causes=causes)
+    tested = [figure.verdict for figure in device.tests] + ([burn_in.verdict] if burn_in else [])
+    verdicts = [*(verdict for verdict in tested if verdict in FAILING), *(verdict for verdict, _ in found)]
+    verdicts.append("ok" if passed >= {"matmul", "memory"} else "unknown")
+    return structs.replace(device, verdict=worst(verdicts), causes=[cause for _, cause in found])

@@ -6,6 +6,8 @@ from gpubench.hardware_report import DeviceReport, PcieLink
 FULL_WIDTH = 16  # of every card in the table
 OLDEST_HOST = 3  # a host that offers an older PCIe generation than this is set up wrongly
 NARROWEST_UPLINK = PcieLink(OLDEST_HOST, 8)  # that is assumed where the way to the CPU is hidden
+# Cards with up to this many NVLinks are joined in meshes, of which a virtual machine may have a part.
+MESH_NVLINKS = 6
 
 
 def gb_per_second(link: PcieLink) -> float:
@@ -33,8 +35,3 @@ def narrowest_link(device: DeviceReport) -> PcieLink | None:
     own = built_link(device)
     uplinks = [PcieLink(max(link.generation, OLDEST_HOST), link.width) for link in device.state.pcie_route[1:]]
     return own and min([own, *uplinks], key=gb_per_second)
-
-
-def link_under_load(device: DeviceReport) -> PcieLink | None:
-    generation, width = device.state.pcie_generation, device.state.pcie_width
-    return PcieLink(generation, width) if generation and width else None

@@ -12,7 +12,7 @@ from gpubench.result import Failure
 from gpubench.system.amd import ACCESS_FIX
 from gpubench.system.cuda_paths import capabilities_in, clashing_libraries
 from gpubench.system.doctor.facts import Facts, Finding, State, failures, shorten, version_numbers
-from gpubench.system.gpus import Inventory, names
+from gpubench.system.gpus import Inventory, describe_visible, names
 from gpubench.system.monitor.summary import QUOTA_FIX, quota_problem
 from gpubench.system.nvml import REINSTALL_DRIVER
 
@@ -49,13 +49,14 @@ def explain_failure(
 ) -> str:
     """Return advice for a worker's device error. The installation is examined only if a GPU was not seen."""
     facts = Facts(inventory, inventory.visible, engine=engine)
+    command = "gpubench doctor" if engine == RunConfig.engine else f"gpubench doctor --engine {engine}"
     if failure.cause == "gpus-unseen":
         advice = [f"{cause.seen} {cause.fix}" for cause in failures(findings(examined(facts, env)))]
-        return " ".join([*advice, f"Run `{facts.command}` for more, or use --gpus cpu."])
+        return " ".join([*advice, f"Run `{command}` for more, or use --gpus cpu."])
     if facts.spec.fixes.compiler_files and _COMPILER_FILES.search(failure.message):
         return facts.spec.fixes.compiler_files
     advice = [facts.spec.fixes.compiler] if failure.cause == facts.spec.compile_setting else []
-    return " ".join([*advice, f"Run `{facts.command}` for the cause."])
+    return " ".join([*advice, f"Run `{command}` for the cause."])
 
 
 def _host(facts: Facts) -> Iterator[Finding]:
@@ -72,15 +73,9 @@ def _driver(facts: Facts) -> Iterator[Finding]:
     inventory, problem = facts.inventory, facts.inventory.problem
     oldest = OLDEST_DRIVERS.get(cuda_major, ()) if facts.maker is NVIDIA else ()
     state: State = "failed" if facts.chosen or facts.refusal else "warning"
-    if problem and problem.broken:
-        yield Finding("driver-broken", state, problem.message, problem.fix)
-    elif inventory.unsupported:
-        yield Finding("gpu-unsupported", state, inventory.unsupported, "To measure the CPU, use --gpus cpu.")
-    elif problem:
-        yield Finding("no-driver", "failed" if facts.refusal else "note", problem.message, problem.fix)
-    elif not inventory.cards:
-        fix = "To use one, ask the scheduler or the container for it (--gres=gpu:1, --gpus all)."
-        yield Finding("no-gpu", "failed" if facts.refusal else "note", "The NVIDIA driver shows no GPU.", fix)
+    if problem:
+        is_plain_cpu_host = problem.code in ("no-driver", "no-gpu") and not facts.refusal
+        yield Finding(problem.code, "note" if is_plain_cpu_host else state, problem.message, problem.fix)
     elif () < version_numbers(inventory.driver) < oldest:
         # A compatibility package can make an old driver work, so fail only if the framework missed a GPU.
         other_way = ", or a PyTorch built for CUDA 12" if cuda_major > 12 else ""
@@ -100,16 +95,10 @@ def _visibility(facts: Facts) -> Iterator[Finding]:
     for notice in inventory.notices:
         fix = fixes.get(notice.code, f"Look at {maker.status} and `dmesg`.")
         yield Finding(notice.code, "warning", notice.message, fix)
-    hidden = len(inventory.cards) - len(inventory.visible)
-    if hidden and not inventory.problem:
+    if len(inventory.visible) < len(inventory.cards) and not inventory.problem:
         state: State = "note" if inventory.visible else "failed" if facts.refusal else "warning"
-        count = f"{hidden} of the driver's {len(inventory.cards)} GPUs"
-        if inventory.mask is None:
-            fix = f"Name the one to use in {variable}; {maker.cards} lists them."
-            yield Finding("gpus-hidden", state, f"CUDA does not show {count}.", fix)
-        else:
-            seen = f"{variable}={inventory.mask or repr('')} hides {count}."
-            yield Finding("gpus-hidden", state, seen, f"To use them, run `unset {variable}`.")
+        fix = f"Name the one to use in {variable}" if inventory.mask is None else f"Run `unset {variable}`"
+        yield Finding("gpus-hidden", state, describe_visible(inventory), f"{fix}; {maker.cards} lists the cards.")
 
 
 def _clash(facts: Facts) -> Iterator[Finding]:
@@ -123,7 +112,7 @@ def _clash(facts: Facts) -> Iterator[Finding]:
 def _framework(facts: Facts) -> Iterator[Finding]:
     probe, spec, broken = facts.probe, facts.spec, f"{facts.engine}-broken"
     version, cuda = probe.get(facts.engine), facts.build.get("cuda_version")
-    rocm = facts.rocm_build
+    build = f"{spec.title} {version} is a {facts.platform}{f' {cuda}' if cuda else ''} build"
     if facts.start_error and version:
         fix = f"See in {facts.maker.status} that any card has free memory, and that the loopback interface is up."
         yield Finding(broken, "failed", f"{spec.title} cannot use its devices: {facts.start_error}", fix)
@@ -131,14 +120,11 @@ def _framework(facts: Facts) -> Iterator[Finding]:
         fix = f"See why with `python -c 'import {spec.packages[0]}'`. {_REINSTALL.format(spec.title)}"
         yield Finding(broken, "failed", f"{spec.title} did not start: {facts.start_error}", fix)
     elif facts.wrong_build and facts.inventory.cards:
-        seen = f"{spec.title} {version} is a {'ROCm' if rocm else 'CUDA' if probe['cuda_build'] else 'CPU-only'} build."
         fix = ENGINES["torch"].fixes.rocm_build if facts.maker is AMD else spec.fixes.cpu_build
-        yield Finding("cpu-only-build", "failed" if facts.chosen else "warning", seen, fix)
+        yield Finding("cpu-only-build", "failed" if facts.chosen else "warning", f"{build}.", fix)
     elif version:
-        target = "for AMD GPUs (ROCm)" if rocm else "for the CPU only"
-        target = f"with CUDA {cuda or ''}".strip() if probe.get("cuda_build") else target
         others = "".join(f"; {name.title()} {probe[name]}" for name in spec.packages[1:] if name in probe)
-        yield Finding(facts.engine, "ok", f"{spec.title} {version}, built {target}{others}.")
+        yield Finding(facts.engine, "ok", f"{build}{others}.")
 
 
 def _libraries(facts: Facts) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from gpubench.worker.kernels import (
 # A figure is the median of several turns: one slow turn is noise, and the best would hide throttling.
 TURNS, TURN_SECONDS = 5, 0.15
 ALL_REDUCE_TURN_SECONDS = 0.05
+_PATTERN_BYTES = 256 * MIB  # a longer message repeats its values, to spare the host's memory
 # Far larger than any cache, by whether the device is a GPU. Less free memory makes them smaller.
 _MATRIX_SIDE = {True: 8192, False: 2048}
 _BUFFER_BYTES = {True: 512 * MIB, False: 256 * MIB}
@@ -67,7 +68,7 @@ def run(engine: Engine, job: ProcessJob, replicas: Replicas, channel: Channel) -
             # Broken peer-to-peer usually shows as a hang.
             name = f"Testing the all-reduce of devices {', '.join(map(str, members))}"
             channel.send(Phase(name=name, code="all_reduce", limit_seconds=job.config.peer_timeout))
-            channel.send(_all_reduce(engine, replicas, members, size_bytes))
+            channel.send(*all_reduces(engine, replicas, [members], size_bytes, ALL_REDUCE_TURN_SECONDS))
     if work.burn_in_seconds:
         _burn_in(devices, work, replicas, channel)
     replicas.barrier()
@@ -84,14 +85,11 @@ def _tests(work: HardwareWork) -> Iterator[tuple[int, TestName, str | None]]:
 def _on_cores(cores: Sequence[int]) -> Iterator[None]:
     """Keep this thread on those of `cores` that it may use, if any. Memory that it takes is then their socket's."""
     allowed = os.sched_getaffinity(0) if cores else set()
-    if not (near := allowed.intersection(cores)):
+    with ExitStack() as restore:
+        if near := allowed.intersection(cores):
+            restore.callback(os.sched_setaffinity, 0, allowed)
+            os.sched_setaffinity(0, near)
         yield
-        return
-    os.sched_setaffinity(0, near)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def _matrix_product(device: KernelDevice, precision: str, free_bytes: int) -> MatrixProduct:
@@ -128,18 +126,26 @@ def _exchanges(count: int, on_gpu: bool, free_bytes: int) -> Iterator[tuple[list
         yield from ((sorted([place, (place + 1) % count]), sizes[-1]) for place in range(count))
 
 
-def _all_reduce(engine: Engine, replicas: Replicas, members: list[int], size_bytes: int) -> AllReduceMeasured:
-    pattern = whole_numbers(size_bytes)
-    exchange = engine.all_reduce(replicas, members, lambda member: pattern * (member + 1))
-    expected = pattern * sum(member + 1 for member in members)
-    wrong = any(not np.array_equal(total, expected) for total in exchange.sums())
-
-    def slowest(seconds: float) -> float:
-        return float(replicas.of_each(seconds).max())
-
-    times = repeats_for(exchange.run, ALL_REDUCE_TURN_SECONDS, slowest)
-    seconds = statistics.median(slowest(seconds_of(exchange.run, times)) for _ in range(TURNS)) / times
-    return AllReduceMeasured(members, size_bytes, seconds, replicas.anywhere(wrong))
+def all_reduces(
+    engine: Engine, replicas: Replicas, groups: list[list[int]], size_bytes: int, turn_seconds: float
+) -> list[AllReduceMeasured]:
+    """Check and time an all-reduce in each group of replicas, all at the same time."""
+    pattern = whole_numbers(min(size_bytes, _PATTERN_BYTES))
+    copies = size_bytes // pattern.nbytes
+    # Making a group is collective, even for workers outside it.
+    exchanges = [
+        engine.all_reduce(replicas, ranks, lambda rank: np.tile(pattern * (rank % 16 + 1), copies)) for ranks in groups
+    ]
+    own = next((place for place, ranks in enumerate(groups) if replicas.first in ranks), 0)
+    expected = pattern * sum(rank % 16 + 1 for rank in groups[own])
+    wrong = replicas.of_each(any((total.reshape(copies, -1) != expected).any() for total in exchanges[own].sums()))
+    times = repeats_for(exchanges[own].run, turn_seconds, lambda seconds: float(replicas.of_each(seconds).max()))
+    turns = [replicas.of_each(seconds_of(exchanges[own].run, times)) / times for _ in range(TURNS)]
+    found = []
+    for ranks in groups:
+        seconds = statistics.median(float(turn[ranks].max()) for turn in turns)
+        found.append(AllReduceMeasured(ranks, copies * pattern.nbytes, seconds, bool(wrong[ranks].any())))
+    return found
 
 
 def _burn_in(devices: dict[int, KernelDevice], work: HardwareWork, replicas: Replicas, channel: Channel) -> None:
@@ -147,15 +153,15 @@ def _burn_in(devices: dict[int, KernelDevice], work: HardwareWork, replicas: Rep
     made = [_covering_product(devices[at], work.precisions[at][-1], work.free_bytes[at]) for at in devices]
     products, shares = [product for product, _ in made], replicas.gather(np.array([[share] for _, share in made]))
     with ThreadPoolExecutor(len(products)) as pool:
-        warmed = np.array(list(pool.map(_warm_up, products)))
-        batches, counts = warmed[:, 0].tolist(), warmed[:, 1:]  # wrong, checked
+        batches = list(pool.map(_warm_up, products))
         replicas.barrier()
         began, seconds = time.perf_counter(), 0.0
         while seconds < work.burn_in_seconds:
-            last = np.array(list(pool.map(_load_for_a_second, products, batches)))
-            counts = counts + last[:, 1:]
-            elapsed = np.full(len(products), time.perf_counter() - began)
-            rates, wrong, checked, elapsed = replicas.gather(np.column_stack([last[:, 0], counts, elapsed])).T
+            last = zip(list(pool.map(_load_for_a_second, products, batches)), products, strict=True)
+            rows = [
+                (rate, each.wrong_results, each.checked_results, time.perf_counter() - began) for rate, each in last
+            ]
+            rates, wrong, checked, elapsed = replicas.gather(np.array(rows)).T
             seconds = float(elapsed[0])
             totals = wrong.astype(int).tolist(), checked.astype(int).tolist()
             channel.send(protocol.BurnInMeasured(seconds, rates.tolist(), *totals, float(shares.min())))
@@ -169,24 +175,15 @@ def _covering_product(device: KernelDevice, precision: str, free_bytes: int) -> 
     return product, product.covered_bytes / free_bytes
 
 
-def _warm_up(product: MatrixProduct) -> tuple[int, int, int]:
-    """Return how many products fill a tenth of a second, and how many were wrong and were checked in finding out.
-
-    Each buffer is written first, so that the shortest burn-in covers them all.
-    """
-    wrong, checked = int(product.first_wrong), 1
-
-    def run_counted(times: int) -> None:
-        nonlocal wrong, checked
-        wrong, checked = wrong + product.run_checked(times), checked + times
-
-    run_counted(product.buffers)
-    return repeats_for(run_counted, 0.1), wrong, checked
+def _warm_up(product: MatrixProduct) -> int:
+    """Write each buffer, so that the shortest burn-in covers all. Return how many products fill a tenth of a second."""
+    product.run_checked(product.buffers)
+    return repeats_for(product.run_checked, 0.1)
 
 
-def _load_for_a_second(product: MatrixProduct, batch: int) -> tuple[float, int, int]:
-    """Return the rate, with the checks on the clock, and how many products were wrong and were checked."""
-    began, wrong, checked = time.perf_counter(), 0, 0
+def _load_for_a_second(product: MatrixProduct, batch: int) -> float:
+    """Return the rate, with the checks on the clock."""
+    began, before = time.perf_counter(), product.checked_results
     while (seconds := time.perf_counter() - began) < 1:
-        wrong, checked = wrong + product.run_checked(batch), checked + batch
-    return product.work * checked / seconds, wrong, checked
+        product.run_checked(batch)
+    return product.work * (product.checked_results - before) / seconds
