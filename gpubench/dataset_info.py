@@ -65,7 +65,7 @@ class Split(Struct, frozen=True, kw_only=True):
 
     `index` is an .npz file (no pickles) of arrays with one row per example:
 
-    - `labels`: int32 [n], counted from 0; uint8 [n, classes] for multi-label data; float32 [n, values] for regression
+    - `labels`: int32 [n], counted from 0; uint8 [n, classes] for multi-label data; else as `Task.targets` says
     - `names`: str [n], unique within the data set; the rows of a predictions file
     - `groups`: int64 [n], where examples are not independent: the patient
     - `rows`: int64 [n], with a pack: the example's row in it

@@ -1,4 +1,4 @@
-"""The description of a data set (`DatasetSpec`), and the requests to open or download one."""
+"""The description of a data set (`DatasetSpec`), and the request to open or download one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,16 +31,8 @@ class DataRequest:
     sequence_length: int | None = None  # for a text; planning always gives one
     tokenizer: str = "chars"  # for a text: that, a hub name, or the path of a tokenizer.json
     loss: str | None = None  # --loss as typed, where it decides how targets are read
-    progress: Progress = silent
-
-
-@dataclass(frozen=True)
-class FetchRequest:
-    """What to download, from where, and into which cache."""
-
-    cache_dir: Path
-    mirrors: tuple[str, ...] = ()
-    parts: tuple[int, ...] = ()  # counted from 1; empty for all
+    mirrors: tuple[str, ...] = ()  # the only places to download from, if any are given
+    parts: tuple[int, ...] = ()  # the archives to download, counted from 1; empty for all
     progress: Progress = silent
 
     def download(self, name: str, files: Sequence[RemoteFile]) -> None:
@@ -68,7 +60,7 @@ class DatasetSpec:
     # Finds, checks, splits and (once) packs the files. Never downloads.
     open: Callable[[DataRequest], Dataset]
     # Downloads into the cache, where `open` looks when there is no data_dir. None: nothing to download.
-    fetch: Callable[[FetchRequest], None] | None = None
+    fetch: Callable[[DataRequest], None] | None = None
 
     @property
     def stored_shape(self) -> tuple[int, int, int] | None:

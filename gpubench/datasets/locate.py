@@ -22,6 +22,11 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
+def as_text(path: str | Path) -> str:
+    """Return a path as text that can be printed and stored, even if its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def files_below(folder: Path, max_depth: float = math.inf) -> Iterator[str]:
     """Yield a folder's files in name order, then those of its subfolders. A linked folder is followed once."""
 
@@ -38,7 +43,7 @@ def files_below(folder: Path, max_depth: float = math.inf) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in sorted(names) if not is_hidden(name))  # noqa: PTH118
 
 
-def candidate_folders(request: DataRequest, name: str, *usual_subfolders: str, downloadable: bool = True) -> list[Path]:
+def candidate_folders(request: DataRequest, name: str, *usual_subfolders: str) -> list[Path]:
     """Return the existing folders that may hold the data set, most likely first.
 
     With --data-dir, these are its subfolder named after the set, then the folder itself. Otherwise it is the set's
@@ -54,8 +59,7 @@ def candidate_folders(request: DataRequest, name: str, *usual_subfolders: str, d
             bases = [*sorted(named, key=lambda path: (path.name != name, path.name)), root]
         else:
             problem = "is a file; give the folder that holds it" if root.exists() else "does not exist"
-            advice = _download_advice(request, name) if downloadable else ""
-            raise DataError(f"--data-dir {root} {problem}.{advice}")
+            raise DataError(f"--data-dir {root} {problem}.")
         folders = (base / subfolder for base in bases for subfolder in ("", *usual_subfolders))
         return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
@@ -74,22 +78,18 @@ def missing(
     `downloadable` set it gives the download command.
     """
     advice = "".join(unread_advice(folder, convert_to, read) for folder in candidate_folders(request, name)[:1])
-    advice += _download_advice(request, name) if downloadable else ""
-    if request.data_dir is not None:
-        place = f"--data-dir {request.data_dir} or a {name} folder in it"
-    else:
-        place = str(request.cache_dir / name)
-        advice += " For a copy that you have already, use --data-dir."
-    return DataError(f"No {name} data in {place}: looked for {what}.{advice}")
-
-
-def _download_advice(request: DataRequest, name: str) -> str:
     command = f"gpubench download --dataset {name}"
     if request.cache_dir != platformdirs.user_cache_path("gpubench"):
         command += f" --cache-dir {shlex.quote(str(request.cache_dir))}"
     if request.data_dir is None:
-        return f" Run `{command}`."
-    return f" To use a download instead, leave out --data-dir (and GPUBENCH_DATA_DIR) and run `{command}`."
+        place = str(request.cache_dir / name)
+        advice += f" Run `{command}`." if downloadable else ""
+        advice += " For a copy that you have already, use --data-dir."
+    else:
+        place = f"--data-dir {request.data_dir} or a {name} folder in it"
+        instead = f" To use a download instead, leave out --data-dir (and GPUBENCH_DATA_DIR) and run `{command}`."
+        advice += instead if downloadable else ""
+    return DataError(f"No {name} data in {place}: looked for {what}.{advice}")
 
 
 def files_by_plain_name(folder: Path) -> dict[str, Path]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gpubench.datasets.declaration import DataRequest
-from gpubench.errors import DataError, first_few
+from gpubench.errors import DataError, UsageError, first_few
 
 # The usual names on disk, and the split that each means.
 PART_NAMES = {
@@ -54,12 +54,19 @@ def share_of(count: int, share: float) -> int:
     return int(count * share + 0.5)
 
 
-def held_out(count: int, share: float, seed: int) -> list[int]:
-    """Return which of `count` positions, two or more, --holdout sets aside. It takes at least one, and leaves one."""
-    order = seeded_order(map(str, range(count)), seed)
-    return sorted(map(int, order[: min(max(share_of(count, share), 1), count - 1)]))
+def held_out(count: int, request: DataRequest, unit: str) -> list[int]:
+    """Return which of `count` examples or shards --holdout sets aside. It takes at least one, and leaves one."""
+    if count < 2:
+        raise DataError(f"--holdout sets whole {unit}s aside, and there is only one to train on. Leave it out.")
+    order = seeded_order(map(str, range(count)), request.split_seed)
+    return sorted(map(int, order[: min(max(share_of(count, request.holdout or 0), 1), count - 1)]))
 
 
 def unused_holdout(request: DataRequest) -> dict[str, str]:
     message = "--holdout was not used: the data has a validation part already."
     return {"holdout-unused": message} if request.holdout else {}
+
+
+def refuse_holdout(request: DataRequest, name: str) -> None:
+    if request.holdout is not None:
+        raise UsageError(f"--holdout {request.holdout:g}: {name} has a validation part already. Leave it out.")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.formats.images import open_image
-from gpubench.datasets.formats.tfrecords import usable_examples
+from gpubench.datasets.formats.tfrecords import image_at, record_offsets
 from gpubench.errors import UsageError
 from gpubench.storage.cache.packs import read_index
 
@@ -25,10 +25,11 @@ def samples(dataset: Dataset, pixel_max: int) -> list[CaptionedImage]:
         raise UsageError("--samples draws grey or colour images, and this data has none. Leave it out.")
     split = dataset.splits.get("train") or next(iter(dataset.splits.values()))
     index, chosen = read_index(split), []
-    records = list(islice(usable_examples(split.shards), _RECORDS_TO_CHOOSE_FROM))  # the index's first rows
+    places = ((shard.path, offset) for shard in split.shards for offset in record_offsets(shard))
+    records = list(islice(places, _RECORDS_TO_CHOOSE_FROM))  # the index's first rows
     for row in _rows_across_classes(index["labels"][: len(records) or None]):
         if records:
-            image = _thumbnail(records[row][1], records[row][0])
+            image = _thumbnail(image_at(*records[row]), index["names"][row])
         elif dataset.pack:
             stored = np.load(dataset.pack, mmap_mode="r")[index["rows"][row]]
             pixels = (stored * (255 / pixel_max)).round().astype(np.uint8)
@@ -40,14 +41,14 @@ def samples(dataset: Dataset, pixel_max: int) -> list[CaptionedImage]:
 
 
 def _caption(label: np.ndarray, classes: list[str]) -> list[str]:
-    if label.dtype.kind == "f":
+    if not classes:
         return [f"{value:g}" for value in label.flat[:SAMPLES]]
     return [classes[n] for n in (np.flatnonzero(label) if label.ndim else [label])]
 
 
 def _rows_across_classes(labels: np.ndarray) -> list[int]:
     """Return row numbers that cycle through the classes. In multi-label data, "no label" counts as a class."""
-    if labels.dtype.kind == "f":  # values to predict have no classes
+    if labels.dtype.name in ("float32", "int64"):  # values to predict have no classes
         return list(range(min(len(labels), SAMPLES)))
     if labels.ndim == 2:
         masks = [*labels.T, ~labels.any(axis=1)]

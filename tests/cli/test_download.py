@@ -134,7 +134,7 @@ def test_samples_of_files_carry_every_label(tmp_path):
     files = [tmp_path / f"{shade}.png" for shade in range(3)]
     for shade, file in enumerate(files):
         Image.new("L", (5, 9), shade).save(file)
-    split = write_split(tmp_path, "train", labels=[[0, 0], [1, 1], [0, 1]], names=list("abc"), files=files)
+    split = write_split(tmp_path, "train", labels=np.uint8([[0, 0], [1, 1], [0, 1]]), names=list("abc"), files=files)
     dataset = Dataset(name="x", fingerprint="", classes=["p", "q"], splits={"train": split})
     shown = {image.getpixel((0, 0)): names for image, names in samples(dataset, 255)}
     assert shown == {0: [], 1: ["p", "q"], 2: ["q"]}

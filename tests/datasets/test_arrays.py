@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gpubench.dataset_info import ArraySpec, ImageSpec
-from gpubench.datasets.arrays import npz
-from gpubench.datasets.arrays import open as opening
+from gpubench.datasets.catalog import arrays as opening
+from gpubench.datasets.formats import npz
 from gpubench.errors import DataError
 from gpubench.storage.cache.packs import read_index
 from tests.datasets.made_up_images import open_set
@@ -142,3 +142,9 @@ def test_inputs_with_few_possible_values_may_repeat(load, columns):
     x, y = np.random.default_rng(columns).integers(0, 2, (700, columns)), np.arange(700) % 2
     dataset = load(x_train=x[:500], y_train=y[:500], x_test=x[500:], y_test=y[500:])
     assert (dataset.splits["train"].examples, dataset.notes) == (500, {})
+
+
+def test_whole_number_targets_reach_a_custom_loss_unchanged(load):
+    targets = np.arange(24).reshape(12, 2) * 100 - 100
+    dataset = load({"loss": "losses.py:mine"}, y=targets)
+    assert read_index(dataset.splits["train"])["labels"].tolist() == targets[:8].tolist()

@@ -14,9 +14,10 @@ from PIL import Image
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+from gpubench.datasets.catalog import chestxray
 from gpubench.datasets.catalog.chestxray import SPEC
-from gpubench.datasets.declaration import DataRequest, FetchRequest
-from gpubench.datasets.xray import download, packing
+from gpubench.datasets.declaration import DataRequest
+from gpubench.datasets.xray import packing, store
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache.download import RemoteFile
 from gpubench.storage.cache.packs import read_index
@@ -170,15 +171,13 @@ def test_a_pack_that_was_cut_is_made_again(folder, load):
 
 
 KILLED = """
-import os, sys, time
+import os, sys
 from pathlib import Path
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.catalog.chestxray import SPEC
-from gpubench.datasets.xray import packing, store
+from gpubench.datasets.xray import store
 
-real, turns = packing.open_image, iter(range(12))
-packing.open_image = lambda *args: time.sleep(60) if next(turns, None) is None else real(*args)
-packing.CHECKPOINT_SECONDS = 0
+store.CHECKPOINT_SECONDS = 0
 
 def die_once_saved(*_):
     folder = next(Path(sys.argv[1]).glob("packs/chestxray*"))
@@ -254,18 +253,18 @@ def test_only_the_parts_asked_for_are_fetched(folder, load, tmp_path, monkeypatc
         return RemoteFile(name, (), (hashlib.sha256((folder / name).read_bytes()).hexdigest(),))
 
     as_archives(folder)
-    monkeypatch.setattr(download, "LABEL_FILES", (remote(TABLE),))
-    monkeypatch.setattr(download, "ARCHIVES", (remote("images_01.tar.gz"), remote("images_002.tar.gz")))
+    monkeypatch.setattr(chestxray, "LABEL_FILES", (remote(TABLE),))
+    monkeypatch.setattr(chestxray, "ARCHIVES", (remote("images_01.tar.gz"), remote("images_002.tar.gz")))
     with pytest.raises(UsageError, match="--parts has 3"):
-        SPEC.fetch(FetchRequest(tmp_path / "cache", (folder.as_uri(),), parts=(3,)))
-    SPEC.fetch(FetchRequest(tmp_path / "cache", (folder.as_uri(),), parts=(2,)))
+        SPEC.fetch(DataRequest(tmp_path / "cache", mirrors=(folder.as_uri(),), parts=(3,)))
+    SPEC.fetch(DataRequest(tmp_path / "cache", mirrors=(folder.as_uri(),), parts=(2,)))
     assert sum(sizes(load(None))) == 11
 
 
 def test_the_listed_checksums_are_those_of_the_real_label_files(real_data):
-    for file in download.LABEL_FILES:
+    for file in chestxray.LABEL_FILES:
         assert hashlib.sha256((real_data / "chestxray" / file.name).read_bytes()).hexdigest() in file.sha256
-    assert sum(file.size for file in download.ARCHIVES) == 45_079_862_784
+    assert sum(file.size for file in chestxray.ARCHIVES) == 45_079_862_784
 
 
 @pytest.mark.parametrize(("shuffled", "expected"), [(False, 0.97), (True, 0.5)])
@@ -284,3 +283,19 @@ def test_planted_marks_survive_cropping_and_flipping(tmp_path, load, shuffled, e
     model = Ridge(1e4).fit([augmented(pack[row]) for row in train["rows"]], train["labels"])
     scores = model.predict([small(pack[row]) for row in test["rows"]])
     assert roc_auc_score(test["labels"], scores) == pytest.approx(expected, abs=0.05)
+
+
+def test_an_archive_that_was_packed_before_an_interruption_is_not_read_again(folder, load, monkeypatch):
+    def interrupt(task, done, total, unit):
+        if done == 12:
+            raise KeyboardInterrupt
+
+    originals = shutil.copytree(folder, folder.with_name("originals"))
+    as_archives(folder)
+    monkeypatch.setattr(store, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        load(folder, progress=interrupt)
+    opened, real = [], packing.members
+    monkeypatch.setattr(packing, "members", lambda *args: opened.append(args[0].name) or real(*args))
+    assert_packed(load(folder), originals)
+    assert opened == ["images_01.tar.gz"]  # the second by name, whose first image was the last one packed

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from gpubench.datasets.catalog import imagenette
-from gpubench.datasets.declaration import FetchRequest
+from gpubench.datasets.declaration import DataRequest
 from gpubench.errors import DataError
 from gpubench.storage.cache.download import RemoteFile
 from gpubench.storage.cache.packs import read_index
@@ -207,7 +207,7 @@ def test_imagenette_comes_from_a_mirror_and_is_unpacked(tmp_path, monkeypatch):
         tar.add(tmp_path / "source", "imagenette2-320")
     sha256 = hashlib.sha256(archive.read_bytes()).hexdigest()
     monkeypatch.setattr(imagenette, "ARCHIVE", RemoteFile(imagenette.ARCHIVE.name, (), (sha256,)))
-    imagenette.SPEC.fetch(FetchRequest(tmp_path / "cache", mirrors=(tmp_path.as_uri(),)))
+    imagenette.SPEC.fetch(DataRequest(tmp_path / "cache", mirrors=(tmp_path.as_uri(),)))
     dataset = open_set("imagenette", None, tmp_path)
     assert dataset.classes == ["tench", "parachute"]
     assert dataset.fingerprint == open_set("imagenette", tmp_path / "source", tmp_path).fingerprint

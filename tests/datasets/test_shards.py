@@ -1,5 +1,6 @@
 import gzip
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -36,7 +37,7 @@ def test_real_shards_open_as_a_subset_of_imagenet(real_data, tmp_path):
     train, test = dataset.splits["train"], dataset.splits["test"]
     assert (train.examples, test.examples, len(dataset.classes)) == (512, 128, 1000)
     assert dataset.subset and not dataset.has_files and "count from 0" in dataset.notes["label-base"]
-    stored = [parse_example(record, "a shard")[1] for shard in test.shards for record in read_records(shard.path)]
+    stored = [parse_example(record, "a shard")[1] for shard in test.shards for record in read_records(Path(shard.path))]
     assert read_index(test)["labels"].tolist() == stored
 
 

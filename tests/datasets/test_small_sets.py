@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubench import datasets
+from gpubench.datasets.catalog.cifar10 import read_batch
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.small.cifar import read_batch
 from gpubench.datasets.small.idx import FILES, read_idx
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache.packs import read_index
@@ -108,10 +108,10 @@ def test_changed_files_are_packed_again(tmp_path):
     [
         (0, idx_bytes(mnist_arrays()[0])[:-5], "cut short"),
         (0, gzip.compress(idx_bytes(mnist_arrays()[0]))[:-5], "cut short"),
-        (0, idx_bytes(mnist_arrays()[0]) + b"x", "goes on after"),
+        (0, idx_bytes(mnist_arrays()[0]) + b"x", "damaged .* size 37633"),
         (0, b"<html>Not found</html>", "not an idx file"),
-        (0, b"\0\0\x08\x03" + b"\xff" * 12, "expected 1 to 60,000"),
-        (0, idx_bytes(np.zeros((48, 32, 32), np.uint8)), "32x32"),
+        (0, b"\0\0\x08\x03" + b"\xff" * 12, "damaged or cut short"),
+        (0, idx_bytes(np.zeros((48, 32, 32), np.uint8)), "32, 32"),
         (0, idx_bytes(np.zeros(48, np.uint8)), "expected uint8 images"),
         (1, idx_bytes(np.full(48, 10, np.uint8)), "label 10, outside 0 to 9"),
         (1, idx_bytes(np.zeros(47, np.uint8)), "47 labels for 48 images"),
@@ -147,7 +147,7 @@ def test_a_damaged_gzipped_idx_file_never_gives_other_labels(tmp_path_factory, p
     data[position % len(data)] ^= flip
     path.write_bytes(data)
     try:
-        assert np.array_equal(read_idx(path, 100), labels)
+        assert np.array_equal(read_idx(path), labels)
     except DataError as error:
         assert "labels.gz" in str(error)
 

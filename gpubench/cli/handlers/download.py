@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ import click
 from gpubench import datasets
 from gpubench.cli.flags import given
 from gpubench.config import check_setting
-from gpubench.datasets.declaration import DataRequest, FetchRequest
+from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.samples import samples as choose_samples
 from gpubench.datasets.text.open import token_counts
-from gpubench.datasets.text.tokenizing import locate_tokenizer
 from gpubench.errors import UsageError
 from gpubench.models.pretrained import fetch_weights, model_of
 from gpubench.report.style import count, print_line
@@ -37,18 +35,18 @@ def download(
     if "tokenizer" in checked and not (dataset and datasets.spec(dataset).kind == "text"):
         raise UsageError("--tokenizer is for a text. Leave it out, or use --dataset shakespeare or text.")
     cache = folders.cache_dir(cache_dir)
-    fetching = FetchRequest(cache, tuple(map(check_mirror, mirrors)), _parse_parts(parts))
+    mirrors, archives = tuple(map(check_mirror, mirrors)), _parse_parts(parts)
     summary: dict[str, Any] = {"format": FORMAT, "data": None, "samples": None, "weights": None}
     with file_progress(quiet) as progress:
         if weights:  # first, to report a wrong name before a long download
             model = model or model_of(weights)
-            summary["weights"] = str(fetch_weights(weights, model, cache, fetching.mirrors, progress))
+            summary["weights"] = str(fetch_weights(weights, model, cache, mirrors, progress))
         if dataset:
             local_copy = _local_copy(
                 data_dir, wants_fetch=bool(parts or (mirrors and not weights and "tokenizer" not in checked))
             )
-            request = DataRequest(cache, local_copy, progress=progress, **checked)
-            summary |= _prepare(dataset, request, replace(fetching, progress=progress), samples)
+            request = DataRequest(cache, local_copy, mirrors=mirrors, parts=archives, progress=progress, **checked)
+            summary |= _prepare(dataset, request, samples)
     for warning in summary["data"]["warnings"] if dataset else ():
         warn(warning["message"])
     if as_json:
@@ -95,15 +93,13 @@ def _local_copy(flag: str | None, wants_fetch: bool) -> Path | None:
     return None
 
 
-def _prepare(name: str, request: DataRequest, fetching: FetchRequest, samples: str | None) -> dict[str, Any]:
+def _prepare(name: str, request: DataRequest, samples: str | None) -> dict[str, Any]:
     """Download the data set if needed, open it, and return its part of the summary."""
     spec = datasets.spec(name)
     source = None if name == "digits" else request.data_dir  # digits comes with scikit-learn
     if source is None and spec.fetch is not None:
-        spec.fetch(fetching)
+        spec.fetch(request)
         source = request.cache_dir / name
-    if spec.kind == "text":
-        locate_tokenizer(request.tokenizer, request.cache_dir, request.progress, fetching.mirrors)
     dataset = spec.open(request)
     data = {
         "name": name,

@@ -1,8 +1,77 @@
 """NIH ChestX-ray14: 112,120 chest X-rays of 30,805 patients, each with any of 14 findings."""
 
-from gpubench.datasets.declaration import DatasetSpec
+from gpubench.datasets.declaration import DataRequest, DatasetSpec
 from gpubench.datasets.xray.dataset import open_xrays
-from gpubench.datasets.xray.download import fetch_xrays
+from gpubench.errors import UsageError
+from gpubench.storage.cache.download import RemoteFile
+
+# For each archive: its id on Box, its size in bytes, and its MD5 from NIH's FAQ.
+_ARCHIVES = (
+    ("vfk49d74nhbxq3nqjg0900w5nvkorp5c", 2_008_470_987, "fe8ed0a6961412fddcbb3603c11b3698"),
+    ("i28rlmbvmfjbl8p2n3ril0pptcmcu9d1", 3_952_623_504, "ab07a2d7cbe6f65ddd97b4ed7bde10bf"),
+    ("f1t00wrtdk94satdfb9olcolqx20z2jp", 3_929_234_850, "2301d03bde4c246388bad3876965d574"),
+    ("0aowwzs5lhjrceb3qp67ahp0rd1l1etg", 3_838_903_983, "9f1b7f5aae01b13f4bc8e2c44a4b8ef6"),
+    ("v5e3goj22zr6h8tzualxfsqlqaygfbsn", 3_935_496_531, "1861f3cd0ef7734df8104f2b0309023b"),
+    ("asi7ikud9jwnkrnkj99jnpfkjdes7l6l", 3_986_301_172, "456b53a8b351afd92a35bc41444c58c8"),
+    ("jn1b4mw4n6lnh74ovmcjb8y48h8xj07n", 4_016_328_426, "1075121ea20a137b87f290d6a4a5965e"),
+    ("tvpxmn7qyrgl0w8wfh9kqfjskv6nmm1j", 4_018_347_353, "b61f34cec3aa69f295fbb593cbd9d443"),
+    ("upyy3ml7qdumlgk2rfcvlb9k6gvqq2pj", 4_111_327_929, "442a3caa61ae9b64e61c561294d1e183"),
+    ("l6nilvfa9cg3s28tqv1qc1olm3gnz54p", 4_181_556_296, "09ec81c4c31e32858ad8cf965c494b74"),
+    ("hhq8fkdgvcari67vfhs7ppg2w6ni4jze", 4_187_084_020, "499aefc67207a5a97692424cf5dbeed5"),
+    ("ioqwiy20ihqwyr8pf4c24eazhh281pbu", 2_914_187_733, "dc9fda1757c2de0032b63347a7d2895c"),
+)
+ARCHIVES = tuple(
+    RemoteFile(f"images_{part:03}.tar.gz", (f"https://nihcc.box.com/shared/static/{box}.gz",), md5=md5, size=size)
+    for part, (box, size, md5) in enumerate(_ARCHIVES, start=1)
+)
+
+# Box has no documented URL for the small files, so third parties' copies are listed as alternatives.
+_BOX = "https://nihcc.app.box.com/index.php?rm=box_download_shared_file"
+_COPY = "https://huggingface.co/datasets/alkzar90/NIH-Chest-X-ray-dataset/resolve/main/data"
+_PINNED_COPY = "https://huggingface.co/datasets/yeigen/nih-chest-xray/resolve/c0b558ec72f1ce434f7355f0f5cf914e2d62c60a"
+
+
+def _split_list(name: str, box: int, size: int, sha256: str) -> RemoteFile:
+    on_box = f"{_BOX}&shared_name=zx7xbtg7oj9ko9ghmgmsm5zd7tnhhscp&file_id=f_{box}"
+    return RemoteFile(name, (on_box, f"{_PINNED_COPY}/{name}", f"{_COPY}/{name}"), (sha256,), size=size)
+
+
+LABEL_FILES = (
+    RemoteFile(
+        "Data_Entry_2017_v2020.csv",
+        (f"{_BOX}&vanity_name=ChestXray-NIHCC&file_id=f_219760887468", f"{_COPY}/Data_Entry_2017_v2020.csv"),
+        (  # the same rows under "Patient Sex" and under the older "Patient Gender"
+            "c69a6daca3549af707ca9cacbdf9f9a7b6a9188e8c61157df653520bb72d8eb1",
+            "dc1d2df67fdc1c5a7601d48699cda2b13dc2c4841488b4183dcf04884dbaca11",
+        ),
+        size=9_003_496,
+    ),
+    _split_list(
+        "train_val_list.txt",
+        256056636701,
+        1_470_907,
+        "61fbe896321c1c1c8b75f3e4f3a08e4fef6486d95ef8a667c31d4d60dca6cb81",
+    ),
+    _split_list(
+        "test_list.txt",
+        256055473534,
+        435_131,
+        "38ca5ef7f756092946f57c1a59faca882ed589a1ab1f72590b45dc06c6d5e1cc",
+    ),
+)
+
+
+def _fetch(request: DataRequest) -> None:
+    """Download the label files, then the archives.
+
+    The labels are fetched separately, because they are useful even if the 45 GB of images do not fit.
+    """
+    if wrong := [part for part in request.parts if not 1 <= part <= len(ARCHIVES)]:
+        raise UsageError(f"--parts has {wrong[0]}, but chestxray's archives are numbered 1 to {len(ARCHIVES)}.")
+    archives = [ARCHIVES[part - 1] for part in request.parts] or ARCHIVES
+    for files in (LABEL_FILES, archives):
+        request.download("chestxray", files)
+
 
 SPEC = DatasetSpec(
     title="NIH ChestX-ray14",
@@ -17,5 +86,5 @@ SPEC = DatasetSpec(
     pack_shape=(264, 264, 1),
     multi_label=True,
     open=open_xrays,
-    fetch=fetch_xrays,
+    fetch=_fetch,
 )

@@ -1,10 +1,44 @@
-"""CIFAR-10: 60,000 small colour photographs in ten classes."""
+"""CIFAR-10: 60,000 small colour photographs in ten classes. Its batches are binary or pickled, loose or archived."""
 
-from gpubench.datasets.declaration import DatasetSpec, FetchRequest
-from gpubench.datasets.small import cifar
-from gpubench.errors import DownloadError
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from gpubench.dataset_info import Dataset
+from gpubench.datasets.declaration import DataRequest, DatasetSpec
+from gpubench.datasets.formats.pickles import load_arrays
+from gpubench.datasets.formats.tables import plain_name
+from gpubench.datasets.locate import candidate_folders, files_by_plain_name, missing
+from gpubench.datasets.parts import refuse_holdout
+from gpubench.datasets.small import pack
+from gpubench.errors import DataError, DownloadError
+from gpubench.storage.cache.archives import members, read_limited, reading
 from gpubench.storage.cache.download import RemoteFile
+from gpubench.storage.cache.packs import cached_dataset, stamp
+from gpubench.storage.progress import Progress
 
+NAME = "cifar10"
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+MAX_BATCH_BYTES = 250 * 10**6  # room for all the training images in one batch
+_TRAIN_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+_TEST_BATCH = "test_batch"
+_BATCHES = (*_TRAIN_BATCHES, _TEST_BATCH)
+_FULL = {"train": 50_000, "test": 10_000}
+_IMAGE_BYTES = 3 * 32 * 32
+_FOLDERS = (
+    "cifar-10-batches-bin",
+    "cifar-10-batches-py",
+    "cifar-10-batches-py-target/cifar-10-batches-py",  # as Keras 3 unpacks it
+    "cifar-10-binary/cifar-10-batches-bin",  # as file managers unpack it
+    "cifar-10-python/cifar-10-batches-py",
+)
+_ARCHIVES = tuple(
+    stem + suffix
+    for stem in ("cifar-10-binary", "cifar-10-python", "cifar-10-batches-bin", "cifar-10-batches-py")
+    for suffix in (".tar.gz", ".tgz", ".tar")
+)
 PYTHON_ARCHIVE = RemoteFile(
     "cifar-10-python.tar.gz",
     urls=(
@@ -26,18 +60,85 @@ BINARY_ARCHIVE = RemoteFile(
 )
 
 
-def _fetch(request: FetchRequest) -> None:
+def _fetch(request: DataRequest) -> None:
     """Download either archive. Prefer one that is already in the cache, then the one with fast mirrors."""
-    folder = request.cache_dir / cifar.NAME
+    folder = request.cache_dir / NAME
     archives = [PYTHON_ARCHIVE, BINARY_ARCHIVE]
     failures = []
     for archive in archives[::-1] if (folder / BINARY_ARCHIVE.name).exists() else archives:
         try:
-            request.download(cifar.NAME, [archive])
+            request.download(NAME, [archive])
             return
         except DownloadError as error:
             failures.append(str(error))
     raise DownloadError("\n".join([*failures, "Either archive is enough."]))
+
+
+def _open(request: DataRequest) -> Dataset:
+    refuse_holdout(request, NAME)
+    paths = _find(request)
+    build = partial(_build, paths=paths, progress=request.progress)
+    return cached_dataset(request.cache_dir, NAME, stamp(paths), build, request.progress)
+
+
+def _batch_of(file_name: str) -> str | None:
+    stem = PurePosixPath(file_name).name.lower().removesuffix(".bin")
+    return stem if stem in _BATCHES else None
+
+
+def _find(request: DataRequest) -> list[Path]:
+    """Return the files to read: all six batches, else an archive, else the batches that are present."""
+    archives, unpacked = [], []
+    for folder in candidate_folders(request, NAME, *_FOLDERS):
+        present = files_by_plain_name(folder)
+        archives += [[present[key]] for key in map(plain_name, _ARCHIVES) if key in present]
+        for suffix in (".bin", ""):
+            keys = (plain_name(batch + suffix) for batch in _BATCHES)
+            unpacked.append([present[key] for key in keys if key in present and _batch_of(present[key].name)])
+    fullest = max(unpacked, key=len, default=[])
+    if archives and len(fullest) < len(_BATCHES):
+        return archives[0]
+    if fullest:
+        return fullest
+    wanted = "data_batch_1 to 5 and test_batch (with .bin or without), or an archive such as "
+    raise missing(request, NAME, wanted + "cifar-10-python.tar.gz")
+
+
+def _build(folder: Path, paths: list[Path], progress: Progress) -> Dataset:
+    if _batch_of(paths[0].name):
+        source = paths[0].parent
+        files: Iterator[tuple[str, bytes]] = (
+            (path.name, read_limited(path, MAX_BATCH_BYTES, "a batch")) for path in paths
+        )
+    else:
+        source, files = paths[0], members(paths[0], lambda name: bool(_batch_of(name)), progress)
+    batches = {_batch_of(name): read_batch(f"{source}/{name}", contents) for name, contents in files}
+    training = [batches[batch] for batch in _TRAIN_BATCHES if batch in batches]
+    if not training or _TEST_BATCH not in batches:
+        absent = ", ".join(batch for batch in _BATCHES if batch not in batches)
+        raise DataError(
+            f"{source} lacks {absent}. CIFAR-10 needs its test batch and at least one training batch. "
+            f"Add them, or run `gpubench download --dataset {NAME}` and leave out --data-dir."
+        )
+    images, labels = (np.concatenate(column) for column in zip(*training, strict=True))
+    examples = {"train": (images, labels), "test": batches[_TEST_BATCH]}
+    for part, found in examples.items():
+        pack.check_examples(found, (32, 32, 3), _FULL[part], f"The {part} part of {source}")
+    train, test = len(labels), len(batches[_TEST_BATCH][0])
+    split_of = np.repeat([0, 1, 2], [train - train // 10, train // 10, test])
+    return pack.pack(folder, NAME, CLASSES, examples, split_of, _FULL)
+
+
+def read_batch(source: str, contents: bytes) -> pack.LabelledImages:
+    """Return a batch's images [n, 32, 32, 3] and labels [n]. A .bin file is binary; any other is a pickle."""
+    if source.lower().endswith(".bin"):
+        with reading(Path(source)):  # which names a file that is not a whole number of records
+            records = np.frombuffer(contents, np.uint8).reshape(-1, 1 + _IMAGE_BYTES)
+        pixels, labels = records[:, 1:], records[:, 0]
+    else:
+        pixels, labels = load_arrays(contents, source, ("data", "labels"))
+    pack.check_examples((pixels, labels), (_IMAGE_BYTES,), _FULL["train"], source)
+    return pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels  # stored as three colour planes
 
 
 SPEC = DatasetSpec(
@@ -45,11 +146,11 @@ SPEC = DatasetSpec(
     credit='Krizhevsky, "Learning Multiple Layers of Features from Tiny Images", 2009.',
     image_size=32,
     channels=3,
-    classes=len(cifar.CLASSES),
+    classes=len(CLASSES),
     train_examples=45_000,
     preset="cifar10-resnet32",
     normalize="standardize",
     framing="pad-crop",
-    open=cifar.open_set,
+    open=_open,
     fetch=_fetch,
 )

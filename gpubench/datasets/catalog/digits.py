@@ -8,6 +8,7 @@ import numpy as np
 
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest, DatasetSpec
+from gpubench.datasets.parts import refuse_holdout
 from gpubench.datasets.small import pack
 from gpubench.storage.cache.packs import cached_dataset, stamp
 
@@ -37,7 +38,7 @@ def _build(folder: Path) -> Dataset:
 
 
 def _open(request: DataRequest) -> Dataset:
-    pack.refuse_holdout(request, "digits")
+    refuse_holdout(request, "digits")
     source = stamp([], version("scikit-learn"))
     return cached_dataset(request.cache_dir, "digits", source, _build, request.progress)
 

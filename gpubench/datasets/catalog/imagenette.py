@@ -27,7 +27,7 @@ IMAGENET_PLACES = {
 _EXAMPLES = {"train": 9469, "test": 3925}
 # The first is downloaded: it is the smallest edition whose images cover evaluation's short side of 256.
 _EDITIONS = ("imagenette2-320", "imagenette2", "imagenette2-160")
-_ARCHIVES = [f"{edition}.tgz" for edition in _EDITIONS]
+_ARCHIVES = tuple(f"{edition}.tgz" for edition in _EDITIONS)
 ARCHIVE = RemoteFile(
     _ARCHIVES[0],
     urls=("https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",),
@@ -42,6 +42,6 @@ SPEC = photograph_spec(
     classes=len(CLASSES),
     train_examples=_EXAMPLES["train"],
     preset="imagenette-resnet50",
-    open=partial(open_image_set, ImageSet("imagenette", 10, CLASSES, _EXAMPLES, _EDITIONS), archives=_ARCHIVES),
+    open=partial(open_image_set, ImageSet("imagenette", 10, CLASSES, _EXAMPLES, _EDITIONS, _ARCHIVES)),
     fetch=lambda request: request.download("imagenette", [ARCHIVE]),
 )

@@ -2,9 +2,8 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +28,6 @@ _SCHEMA = {
 }
 
 
-class BrokenShard(DamageError):
-    """Damage in a shard that stops TensorFlow from reading further."""
-
-    def __init__(self, path: Path | str, cause: str, lost_records: int) -> None:
-        super().__init__(f"The shard {path} is damaged: {cause}.")
-        self.lost_records = lost_records  # a lower bound, counted from the damaged record
-
-
 def masked_crc(data: bytes) -> int:
     """Return the masked CRC-32C that TFRecord files store."""
     import google_crc32c  # imported on use, so that class folders work without it
@@ -45,46 +36,39 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def read_records(path: Path | str) -> Iterator[bytes]:
-    """Yield each record's payload. Raise BrokenShard at the first damaged record."""
-    with reading(Path(path)):
-        frames = _frames(Path(path))
-        for frame in frames:
-            if isinstance(frame, str):
-                raise BrokenShard(path, frame, 1 + sum(1 for _ in frames))
-            yield frame
+def read_records(path: Path) -> Iterator[bytes | str]:
+    """Yield each record's payload or, from the first damaged record on, that record's problem as a string.
 
-
-def _frames(path: Path) -> Iterator[bytes | str]:
-    """Yield each record's payload as bytes or, for a damaged record, the problem as a string."""
-    with path.open("rb") as file:
-        size, position = os.fstat(file.fileno()).st_size, 0
+    TensorFlow reads no further than that record. Those after it are counted for as long as their lengths are intact.
+    """
+    with reading(path), path.open("rb") as file:
+        size, position, problem = os.fstat(file.fileno()).st_size, 0, ""
         while header := file.read(_HEADER.size):
-            if len(header) < _HEADER.size:
-                yield f"it is cut short in record {position}"
+            if fatal := _header_problem(header, position, size - file.tell()):
+                yield problem or fatal
                 return
-            length, crc = _HEADER.unpack(header)
-            if crc != masked_crc(header[:8]):
-                yield f"record {position} has a wrong length" if position else _why_not_tfrecord(header)
-                return
-            if file.tell() + length + _FOOTER.size > size:
-                yield f"it is cut short in record {position}"
-                return
-            if length > MAX_RECORD_BYTES:
-                yield f"record {position} has {length:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
-                return
-            payload = file.read(length)
-            intact = file.read(_FOOTER.size) == _FOOTER.pack(masked_crc(payload))
-            yield payload if intact else f"record {position} fails its checksum"
+            payload = file.read(_HEADER.unpack(header)[0])
+            if file.read(_FOOTER.size) != _FOOTER.pack(masked_crc(payload)):
+                problem = problem or f"record {position} fails its checksum"
+            yield problem or payload
             position += 1
     if not size:
         yield "it is empty"
 
 
-def _why_not_tfrecord(start: bytes) -> str:
-    if start.startswith((b"\x1f\x8b", b"\x78\x9c")):
-        return "it is compressed, and only plain TFRecord files are read"
-    return "it does not begin like a TFRecord file"
+def _header_problem(header: bytes, position: int, bytes_left: int) -> str:
+    """Return why the record behind this header cannot be read, or ""."""
+    if len(header) < _HEADER.size:
+        return f"it is cut short in record {position}"
+    length, crc = _HEADER.unpack(header)
+    if crc != masked_crc(header[:8]):
+        not_plain = "it does not begin like a TFRecord file (compressed ones are not read)"
+        return f"record {position} has a wrong length" if position else not_plain
+    if length + _FOOTER.size > bytes_left:
+        return f"it is cut short in record {position}"
+    if length > MAX_RECORD_BYTES:
+        return f"record {position} has {length:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
+    return ""
 
 
 def parse_example(record: bytes, name: str) -> tuple[bytes, int]:
@@ -103,16 +87,6 @@ def parse_example(record: bytes, name: str) -> tuple[bytes, int]:
     if len(labels) != 1:
         raise DamageError(f"Record {name} has {len(labels)} whole-number {LABEL_KEY} values instead of one.")
     return images[0], labels[0]
-
-
-def usable_examples(shards: Iterable[Shard]) -> Iterator[tuple[str, bytes, int]]:
-    """Yield the location, image and label of each record that the shards do not mark as skipped."""
-    for shard in shards:
-        skipped = set(shard.skip)
-        for position, record in enumerate(islice(read_records(shard.path), shard.records)):
-            if position not in skipped:
-                where = f"{position} of {shard.path}"
-                yield (f"in record {where}", *parse_example(record, where))
 
 
 def record_offsets(shard: Shard) -> list[int]:

@@ -4,16 +4,15 @@ import re
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.tables import plain_name
 from gpubench.datasets.formats.unread import unread_advice
 from gpubench.datasets.image_folders import layouts
-from gpubench.datasets.image_folders.facts import ImageSet
-from gpubench.datasets.image_folders.indexing import ListedImages, index_images
-from gpubench.datasets.image_folders.scanning import as_text, scan_files
+from gpubench.datasets.image_folders.indexing import ImageSet, ListedImages, check_parts, index_images
+from gpubench.datasets.image_folders.scanning import scan_files
+from gpubench.datasets.locate import as_text
 from gpubench.datasets.parts import UNSPLIT
 from gpubench.errors import DataError, first_few
 from gpubench.storage.cache.packs import cached_dataset, stamp
@@ -32,12 +31,12 @@ def open_class_folders(
 
     def build(folder: Path) -> Dataset:
         names = [as_text(file.relative_to(root)) for file in files]
-        checks = list(map(read_scan().__getitem__, files))
-        images = ListedImages(list(classes.values()), split_names, names, files, np.array(labels), checks)
-        if request.skip_damaged:
-            _check_every_class_trains(images)
-        dataset, _ = index_images(folder, facts, request, images)
-        return replace(dataset, notes=dataset.notes | notes | class_notes)
+        scanned = read_scan()
+        checks = [scanned[file][0] for file in files]
+        damage = check_parts(split_names, checks, request)
+        images = ListedImages(list(classes.values()), split_names, names, np.array(labels), checks, files)
+        _check_every_class_trains(images)
+        return index_images(folder, facts, request, images, damage | notes | class_notes)[0]
 
     choices = (scan_stamp, root, list(parts), facts, notes, request.split_seed, request.holdout, request.skip_damaged)
     return cached_dataset(request.cache_dir, facts.name, stamp([], _FORMAT, *choices), build, request.progress)

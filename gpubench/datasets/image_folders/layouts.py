@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gpubench.datasets.formats.tfrecords import masked_crc
 from gpubench.datasets.formats.unread import CSV, unread_advice, unread_format
-from gpubench.datasets.image_folders.scanning import JPEG_MAGIC, PNG_MAGIC, UNREAD_SUFFIXES, as_text
-from gpubench.datasets.locate import is_hidden
+from gpubench.datasets.image_folders.scanning import JPEG_MAGIC, PNG_MAGIC, UNREAD_SUFFIXES
+from gpubench.datasets.locate import as_text, is_hidden
 from gpubench.datasets.parts import PART_NAMES, as_splits, parts_named_in
 from gpubench.errors import DataError, first_few
 from gpubench.storage.cache.archives import reading
@@ -156,8 +156,6 @@ def _no_classes(folder: Path) -> DataError:
             "ImageNet's validation images come unsorted: move each into a folder named after its synset, "
             "as in train, by the labels in the development kit or LOC_val_solution.csv."
         )
-    elif any(re.fullmatch(r"n[0-9]{8}\.tar", name) for name in names):
-        advice = "Unpack each class's .tar file into a folder of the same name."
     elif unread := unread_advice(folder, READ_LAYOUTS, read=[CSV]):
         advice = unread.lstrip()
     return DataError(f"{folder} has {len(names):,} file(s) and no class folders. {advice}")

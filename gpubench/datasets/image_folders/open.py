@@ -1,6 +1,5 @@
 """Find and open an ImageNet-style set, whether it is class folders or shards."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -8,38 +7,31 @@ from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.image_folders import layouts
 from gpubench.datasets.image_folders.class_folders import open_class_folders
-from gpubench.datasets.image_folders.facts import ImageSet
-from gpubench.datasets.image_folders.scanning import cached_folder
+from gpubench.datasets.image_folders.indexing import ImageSet
 from gpubench.datasets.image_folders.shards import open_shards
 from gpubench.datasets.locate import candidate_folders, custom_path, missing
 from gpubench.datasets.parts import UNSPLIT
-from gpubench.errors import DataError
 from gpubench.storage.cache.archives import unpack
-from gpubench.storage.cache.packs import stamp
+from gpubench.storage.cache.packs import cached_folder, stamp
 
 
-def open_image_set(facts: ImageSet, request: DataRequest, archives: Sequence[str] = ()) -> Dataset:
-    """Find and open the data set. If only one of `archives` is found, unpack it into the cache first.
-
-    A set that lists `archives` is one that `gpubench download` can fetch.
-    """
+def open_image_set(facts: ImageSet, request: DataRequest) -> Dataset:
+    """Find and open the data set. If only one of its archives is found, unpack that into the cache first."""
     if facts.classes is None:
         custom_path(request, facts.name, "a folder with a folder of images for each class")
-    candidates = candidate_folders(request, facts.name, *facts.subfolders, downloadable=bool(archives))
-    folders = [folder.absolute() for folder in candidates]
-    try:
-        if dataset := _open_first(facts, request, folders):
+    folders = [folder.absolute() for folder in candidate_folders(request, facts.name, *facts.subfolders)]
+    if dataset := _open_first(facts, request, folders):
+        return dataset
+    for archive in filter(Path.is_file, (folder / name for folder in folders for name in facts.archives)):
+        fill = partial(_unpack, archive, request)
+        unpacked = (
+            cached_folder(request.cache_dir, f"{facts.name}-files", stamp([archive]), fill, request.progress) / "files"
+        )
+        if dataset := _open_first(facts, request, [unpacked, *layouts.subfolders(unpacked)]):
             return dataset
-        for archive in (folder / name for folder in folders for name in archives if (folder / name).is_file()):
-            fill = partial(_unpack, archive, request)
-            unpacked = cached_folder(request, f"{facts.name}-files", stamp([archive]), fill) / "files"
-            if dataset := _open_first(facts, request, [unpacked, *layouts.subfolders(unpacked)]):
-                return dataset
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
     layout = "train/CLASS/ and val/CLASS/ folders" if facts.classes else "a folder of images for each class"
-    wanted = [layout, "shards named train-* and validation-*", *archives[:1]]
-    raise missing(request, facts.name, ", or ".join(wanted), layouts.READ_LAYOUTS, downloadable=bool(archives))
+    wanted = [layout, "shards named train-* and validation-*", *facts.archives[:1]]
+    raise missing(request, facts.name, ", or ".join(wanted), layouts.READ_LAYOUTS, downloadable=bool(facts.archives))
 
 
 def _unpack(archive: Path, request: DataRequest, folder: Path) -> None:

@@ -9,7 +9,6 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,12 +16,13 @@ import msgspec
 from msgspec import Struct
 from PIL import Image
 
-from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.images import DamageError, open_image
+from gpubench.datasets.formats.tfrecords import parse_example, read_records
+from gpubench.datasets.locate import as_text
 from gpubench.storage.atomic import make_folder, replacing, write_bytes
 from gpubench.storage.cache.archives import reading
-from gpubench.storage.cache.packs import cached_dataset, newest_pack, stamp
+from gpubench.storage.cache.packs import cached_folder, newest_pack, stamp
 from gpubench.system.machine import usable_cores
 
 MAX_FILE_BYTES = 500 * 10**6  # a file is held in memory
@@ -32,8 +32,7 @@ _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # it
 _PNG_BIT_DEPTH = 24  # its offset in the file
 # Unsupported image formats. They count as images, so that they are reported instead of ignored.
 UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
-_SCAN_FILE = "findings.json"
-_SCAN_FORMAT = 2
+_SCAN_FORMAT = 3
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")
@@ -46,68 +45,44 @@ class Checked(Struct, frozen=True, array_like=True, gc=False):
     problem: str = ""
     copy: str = ""  # the file for TensorFlow to read instead
     label: int = 0  # as stored in the shard, before the label base is subtracted
-
-
-def cached_folder(request: DataRequest, name: str, version: str, fill: Callable[[Path], None]) -> Path:
-    """Return a cache folder, calling `fill` first unless it is intact. It holds work that several splits share."""
-
-    def build(folder: Path) -> Dataset:
-        fill(folder)
-        return Dataset(name=name, fingerprint=version, classes=[], splits={}, pack=str(folder))
-
-    return Path(str(cached_dataset(request.cache_dir, name, version, build, request.progress).pack))
-
-
-def cached_scan(
-    request: DataRequest,
-    name: str,
-    root: Path,
-    paths: list[Path],
-    kind: type[Found],
-    scan: Callable[[dict[Path, Found], Path], dict[Path, Found]],
-) -> tuple[Callable[[], dict[Path, Found]], str]:
-    """Check files, unless that is cached. Return a function that reads each path's finding, and the scan's stamp.
-
-    `scan` gets the last scan's findings for the unchanged files and its own cache folder, and returns all findings.
-    """
-    closed = {path for path in paths if not os.access(path, os.R_OK)}
-    version = stamp((path for path in paths if path not in closed), _SCAN_FORMAT, kind.__name__, sorted(closed))
-    name, stamps_file = f"{name}-scan", f"sources-{stamp([], _SCAN_FORMAT, kind.__name__, str(root))}.json"
-
-    def read(folder: Path) -> list[Found]:
-        return msgspec.json.decode((folder / _SCAN_FILE).read_bytes(), type=list[kind])  # type: ignore[valid-type]
-
-    def fill(folder: Path) -> None:
-        stamps, known = {path: None if path in closed else stamp([path]) for path in paths}, {}
-        if last := newest_pack(request.cache_dir, name, stamps_file):
-            known = dict(zip(msgspec.json.decode((last / stamps_file).read_bytes()), read(last), strict=True))
-        found = scan({path: known[key] for path, key in stamps.items() if key and key in known}, folder)
-        write_bytes(folder / stamps_file, msgspec.json.encode([stamps[path] for path in paths]))
-        write_bytes(folder / _SCAN_FILE, msgspec.json.encode([found[path] for path in paths]))
-
-    paths = sorted(paths, key=str)  # as in the stamp, so that another order of the same files finds the same scan
-    folder = cached_folder(request, name, version, fill)
-    return lambda: dict(zip(paths, read(folder), strict=True)), version
+    lost: bool = False  # a record at or after damage that ends its shard
 
 
 def scan_files(
-    request: DataRequest, name: str, root: Path, paths: list[Path]
-) -> tuple[Callable[[], dict[Path, Checked]], str]:
-    """Check the images that are new, changed or damaged. Return what `cached_scan` does."""
+    request: DataRequest, name: str, root: Path, paths: list[Path], *, shards: bool = False
+) -> tuple[Callable[[], dict[Path, list[Checked]]], str]:
+    """Check the images, or `shards`, that are new, changed or damaged since the last scan of `root`.
 
-    def scan(earlier: dict[Path, Checked], folder: Path) -> dict[Path, Checked]:
-        copies = folder / "converted"
-        checks = {path: check for path, check in earlier.items() if check.digest}
-        for path, check in checks.items():
-            if check.copy:  # copied here, so that the earlier scan may be deleted
-                checks[path] = Checked(check.digest, copy=str(shutil.copy(check.copy, make_folder(copies))))
-        fresh = [path for path in paths if path not in checks]
-        for place, check in enumerate(on_all_cores(partial(check_file, copies=copies), fresh)):
-            checks[fresh[place]] = check
-            request.progress("Checking images", place + 1, len(fresh), "images")
-        return checks
+    Return a function that reads what was found for each image in each file, and the scan's stamp.
+    """
+    paths = sorted(paths, key=str)  # as in the stamp, so that another order of the same files finds the same scan
+    closed = {path for path in paths if not os.access(path, os.R_OK)}
+    version = stamp((path for path in paths if path not in closed), _SCAN_FORMAT, shards, sorted(closed))
+    name, scan_file = f"{name}-scan", f"findings-{stamp([], _SCAN_FORMAT, shards, str(root))}.json"
+    unit = "shards" if shards else "images"
 
-    return cached_scan(request, name, root, paths, Checked, scan)
+    def read(folder: Path) -> list[tuple[str, list[Checked]]]:
+        return msgspec.json.decode((folder / scan_file).read_bytes(), type=list[tuple[str, list[Checked]]])
+
+    def fill(folder: Path) -> None:
+        copies, stamps = folder / "converted", {path: "" if path in closed else stamp([path]) for path in paths}
+        last = newest_pack(request.cache_dir, name, scan_file)
+        known = {key: checks for key, checks in (read(last) if last else ()) if all(check.digest for check in checks)}
+        found = {path: [_kept(check, copies) for check in known[key]] for path, key in stamps.items() if key in known}
+        fresh = [path for path in paths if path not in found]
+        checked = map(_check_shard, fresh) if shards else on_all_cores(lambda path: [_check_file(path, copies)], fresh)
+        for done, (path, checks) in enumerate(zip(fresh, checked, strict=True), start=1):
+            found[path] = checks
+            request.progress(f"Checking {unit}", done, len(fresh), unit)
+        write_bytes(folder / scan_file, msgspec.json.encode([(stamps[path], found[path]) for path in paths]))
+
+    folder = cached_folder(request.cache_dir, name, version, fill, request.progress)
+    return lambda: {path: checks for path, (_, checks) in zip(paths, read(folder), strict=True)}, version
+
+
+def _kept(check: Checked, copies: Path) -> Checked:
+    """Return an earlier scan's finding with its converted image in `copies`, so that that scan may be deleted."""
+    return Checked(check.digest, copy=str(shutil.copy(check.copy, make_folder(copies)))) if check.copy else check
 
 
 def on_all_cores(function: Callable[[Item], Found], items: Iterable[Item]) -> Iterator[Found]:
@@ -126,12 +101,7 @@ def on_all_cores(function: Callable[[Item], Found], items: Iterable[Item]) -> It
             yield pending.popleft().result()
 
 
-def as_text(path: str | Path) -> str:
-    """Return a path as text that can be printed and stored, even if its bytes are not UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
-
-
-def check_file(path: Path, copies: Path) -> Checked:
+def _check_file(path: Path, copies: Path) -> Checked:
     """Check an image file. If TensorFlow would refuse or misread it, write a PNG copy into `copies`."""
     name = as_text(path)
     if not os.access(path, os.R_OK):
@@ -159,12 +129,20 @@ def check_file(path: Path, copies: Path) -> Checked:
     return Checked(digest, copy=str(copy))
 
 
-def check_encoded(data: bytes, label: int, name: str) -> Checked:
-    """Check an image from a shard. It must be JPEG or PNG, because a record cannot be replaced by a copy."""
-    if not data.startswith((JPEG_MAGIC, PNG_MAGIC)):
-        return _unusable(name, "is neither JPEG nor PNG")
+def _check_shard(path: Path) -> list[Checked]:
+    return list(on_all_cores(lambda numbered: _check_record(path, *numbered), enumerate(read_records(path))))
+
+
+def _check_record(path: Path, position: int, record: bytes | str) -> Checked:
+    """Check a shard's image. It must be JPEG or PNG, because a record cannot be replaced by a copy."""
+    if isinstance(record, str):
+        return Checked(problem=f"The shard {path} is damaged: {record}.", lost=True)
+    name = f"{position} of {path}"
     try:
-        _decoded(data, name)
+        data, label = parse_example(record, name)
+        if not data.startswith((JPEG_MAGIC, PNG_MAGIC)):
+            return _unusable(f"in record {name}", "is neither JPEG nor PNG")
+        _decoded(data, f"in record {name}")
     except DamageError as error:
         return Checked(problem=error.problem)
     return Checked(digest_of(data), label=label)

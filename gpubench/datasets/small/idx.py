@@ -1,25 +1,23 @@
 """Read MNIST and Fashion-MNIST from idx files, gzipped or not, or from Keras' .npz."""
 
-import math
-import struct
 import zlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from msgspec import structs
 
 from gpubench.dataset_info import Dataset
-from gpubench.datasets.arrays.npz import list_arrays
 from gpubench.datasets.declaration import DataRequest, DatasetSpec
+from gpubench.datasets.formats.npz import list_arrays
 from gpubench.datasets.formats.tables import plain_name
 from gpubench.datasets.formats.unread import NUMPY
 from gpubench.datasets.locate import candidate_folders, files_by_plain_name, missing
+from gpubench.datasets.parts import refuse_holdout
 from gpubench.datasets.small import pack
 from gpubench.errors import DataError
-from gpubench.storage.cache.archives import maybe_gzipped, reading
+from gpubench.storage.cache.archives import read_limited, reading
 from gpubench.storage.cache.download import RemoteFile
 from gpubench.storage.cache.packs import cached_dataset, stamp
 
@@ -30,9 +28,9 @@ FILES = (
     "t10k-labels-idx1-ubyte",
 )
 _NPZ_KEYS = ("x_train", "y_train", "x_test", "y_test")
-_FULL = (60_000, 60_000, 10_000, 10_000)
+_FULL = {"train": 60_000, "test": 10_000}
 _SIDE = 28
-_CLASSES = 10
+_MAX_BYTES = 16 + _FULL["train"] * _SIDE * _SIDE  # of one file or array
 _VALID_ONE_IN = 12  # 5,000 of 60,000
 
 # The two sets share file names and sizes, so they are told apart by contents. For each of the four files:
@@ -43,7 +41,7 @@ _LEADING_CRCS = {
 }
 _FINGERPRINTS = {"mnist": "9dfed41009ef4928", "fashion-mnist": "98ccd92848cd6097"}
 
-mnist_like_spec = partial(DatasetSpec, image_size=_SIDE, channels=1, classes=_CLASSES, train_examples=55_000)
+mnist_like_spec = partial(DatasetSpec, image_size=_SIDE, channels=1, classes=pack.CLASSES, train_examples=55_000)
 
 
 def remote_files(bases: Sequence[str], facts: Sequence[tuple[int, str]]) -> list[RemoteFile]:
@@ -55,7 +53,7 @@ def remote_files(bases: Sequence[str], facts: Sequence[tuple[int, str]]) -> list
 
 
 def open_set(request: DataRequest, name: str, classes: Sequence[str]) -> Dataset:
-    pack.refuse_holdout(request, name)
+    refuse_holdout(request, name)
     paths = _find(request, name)
     build = partial(_build, name=name, classes=classes, paths=paths)
     return cached_dataset(request.cache_dir, name, stamp(paths), build, request.progress)
@@ -81,29 +79,20 @@ def _build(folder: Path, name: str, classes: Sequence[str], paths: list[Path]) -
     if len(paths) == 1:
         arrays, sources = _read_npz(paths[0]), [f"{paths[0]} ({key})" for key in _NPZ_KEYS]
     else:
-        arrays, sources = list(map(read_idx, paths, _FULL)), list(map(str, paths))
-    examples = {"train": _examples(arrays, sources, 0), "test": _examples(arrays, sources, 2)}
+        arrays, sources = list(map(read_idx, paths)), list(map(str, paths))
+    examples = {}
+    for part, at in (("train", 0), ("test", 2)):
+        images = arrays[at][..., None] if arrays[at].ndim == 3 else arrays[at]
+        examples[part] = images, arrays[at + 1]
+        pack.check_examples(examples[part], (_SIDE, _SIDE, 1), _FULL[part], f"{sources[at]} with {sources[at + 1]}")
     _refuse_other_set(name, arrays, sources)
     train, test = len(arrays[0]), len(arrays[2])
     split_of = np.repeat([1, 0, 2], [train // _VALID_ONE_IN, train - train // _VALID_ONE_IN, test])
-    notes = pack.subset_notes(name, train, test, _FULL[0], _FULL[2])
-    dataset = pack.pack(folder, name, classes, examples, split_of, notes)
+    dataset = pack.pack(folder, name, classes, examples, split_of, _FULL)
     if dataset.subset or dataset.fingerprint == _FINGERPRINTS[name]:
         return dataset
     note = f"These files have the size of {name} but other contents. Scores may not compare with published ones."
     return structs.replace(dataset, notes={"not-official": note})
-
-
-def _examples(arrays: list[np.ndarray], sources: list[str], at: int) -> pack.LabelledImages:
-    images, labels = arrays[at : at + 2]
-    if images.dtype != np.uint8 or images.shape[1:] not in ((_SIDE, _SIDE), (_SIDE, _SIDE, 1)):
-        raise DataError(
-            f"{sources[at]} holds {images.dtype} of shape {images.shape}; expected uint8 images of "
-            f"{_SIDE}x{_SIDE}. Get a fresh copy."
-        )
-    pack.check_count(len(images), _FULL[at], sources[at])
-    pack.check_labels(labels, len(images), _CLASSES, sources[at + 1])
-    return images.reshape(-1, _SIDE, _SIDE, 1), labels
 
 
 def _refuse_other_set(name: str, arrays: list[np.ndarray], sources: list[str]) -> None:
@@ -118,35 +107,18 @@ def _refuse_other_set(name: str, arrays: list[np.ndarray], sources: list[str]) -
             )
 
 
-def read_idx(path: Path, most_examples: int) -> np.ndarray:
-    """Read an idx file of unsigned bytes: labels [n], or images [n, 28, 28]."""
-    with reading(path), path.open("rb") as raw:
-        file = maybe_gzipped(raw)
-        magic = file.read(4)
-        if magic not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
-            raise DataError(f"{path} is not an idx file of bytes: it starts with {magic!r}. Get a fresh copy.")
-        shape = struct.unpack(f">{magic[3]}I", _read_exactly(file, 4 * magic[3]))
-        pack.check_count(shape[0], most_examples, path)
-        if shape[1:] not in ((), (_SIDE, _SIDE)):
-            raise DataError(f"{path} holds images of {shape[1]}x{shape[2]}; expected {_SIDE}x{_SIDE}.")
-        contents = _read_exactly(file, math.prod(shape))
-        if file.read(1):  # reaching the end also makes gzip check its CRC
-            raise ValueError(f"it goes on after the {shape[0]:,} examples that its header counts")
-    return np.frombuffer(contents, np.uint8).reshape(shape)
-
-
-def _read_exactly(file: IO[bytes], size: int) -> bytes:
-    contents = file.read(size)
-    if len(contents) < size:
-        raise EOFError(f"{size - len(contents):,} bytes are missing")
-    return contents
+def read_idx(path: Path) -> np.ndarray:
+    """Read an idx file of unsigned bytes: labels [n], or images [n, height, width]."""
+    contents = read_limited(path, _MAX_BYTES, "an idx file")
+    if contents[:4] not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
+        raise DataError(f"{path} is not an idx file of bytes: it starts with {contents[:4]!r}. Get a fresh copy.")
+    with reading(path):  # which names a file whose size is not the one in its header
+        shape = np.frombuffer(contents, ">u4", count=contents[3], offset=4)
+        return np.frombuffer(contents, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
 
 
 def _read_npz(path: Path) -> list[np.ndarray]:
     arrays = {array.name: array for array in list_arrays(path)}
-    for key, full in zip(_NPZ_KEYS, _FULL, strict=True):
-        if key not in arrays:
-            raise DataError(f"{path} has no {key}; Keras' file has {', '.join(_NPZ_KEYS)}.")
-        if arrays[key].size_bytes > full * _SIDE * _SIDE:
-            raise DataError(f"{arrays[key]} is larger than {full:,} uint8 examples, the limit.")
-    return [arrays[key].whole("of images", "Get a fresh copy.") for key in _NPZ_KEYS]
+    if absent := [key for key in _NPZ_KEYS if key not in arrays]:
+        raise DataError(f"{path} has no {absent[0]}; Keras' file has {', '.join(_NPZ_KEYS)}.")
+    return [arrays[key].whole("of images", "Get a fresh copy.", _MAX_BYTES) for key in _NPZ_KEYS]

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpubench.datasets.formats.tables import TRUTH, TableRow, find_column, plain_name, read_table_by_rows, row_error
-from gpubench.datasets.image_folders.scanning import as_text
+from gpubench.datasets.locate import as_text
 from gpubench.datasets.table import splits
 from gpubench.datasets.table.images import ImageFinder
 from gpubench.errors import DataError, first_few

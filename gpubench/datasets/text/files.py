@@ -9,8 +9,7 @@ from pathlib import Path
 
 from gpubench.datasets.formats.tables import json_object
 from gpubench.datasets.formats.unread import unread_format
-from gpubench.datasets.image_folders.scanning import as_text
-from gpubench.datasets.locate import files_below
+from gpubench.datasets.locate import as_text, files_below
 from gpubench.datasets.parts import PART_NAMES, as_splits, parts_named_in, words_of
 from gpubench.errors import DataError, first_few
 from gpubench.storage.cache.archives import reading
@@ -53,8 +52,6 @@ def find_parts(source: Path) -> tuple[dict[str, list[Path]], dict[str, str]]:
 
 
 def _check_size(source: Path, files: list[Path]) -> None:
-    if not files:
-        raise DataError(f"{source} holds no files. --data-dir must be a text file, or a folder of them.")
     if len(files) > MAX_FILES:
         raise DataError(f"{source} holds over {MAX_FILES:,} files, which is the limit for a text. Join some of them.")
     if odd := next((file for file in files if not file.is_file()), None):

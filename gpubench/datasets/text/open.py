@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpubench.dataset_info import SPLITS, ArraySpec, Dataset, Split, Task
 from gpubench.datasets import copies
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.image_folders.scanning import as_text
+from gpubench.datasets.locate import as_text
 from gpubench.datasets.parts import unused_holdout
 from gpubench.datasets.text import tokenizing
 from gpubench.datasets.text.files import find_parts, pieces
@@ -41,7 +41,7 @@ class _Span(NamedTuple):
 def open_text(name: str, source: Path, request: DataRequest) -> Dataset:
     """Return the text in a file or folder, as windows of `request.sequence_length` tokens."""
     parts, notes = find_parts(source)
-    tokenizer = tokenizing.locate_tokenizer(request.tokenizer, request.cache_dir, request.progress)
+    tokenizer = tokenizing.locate_tokenizer(request)
     files = {part: stamp(paths) for part, paths in parts.items()}
     version = stamp([tokenizer] if tokenizer else [], _FORMAT, files, request.holdout)
     build = partial(_pack, name=name, source=source, parts=parts, file=tokenizer, request=request)
@@ -69,7 +69,7 @@ def _pack(
             characters.update(() if tokenizer else piece)
         whole[part] = _Span(files, 0, length)
     if not (total := sum(span.stop for span in whole.values())):
-        raise DataError(f"{source} is empty. --data-dir must be a text file, or a folder of them.")
+        raise DataError(f"{source} is empty or holds no files. --data-dir must be a text file, or a folder of them.")
     classes = sorted(characters)
     tokenizer = tokenizer or tokenizing.by_characters(classes)
     dtype = np.dtype("<u2" if tokenizer.vocabulary <= 1 << 16 else "<u4")

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from gpubench.datasets.declaration import DataRequest
 from gpubench.errors import DataError, UsageError
 from gpubench.models import hub
 from gpubench.storage.cache.archives import read_limited
-from gpubench.storage.cache.download import RemoteFile, fetch
+from gpubench.storage.cache.download import RemoteFile
 from gpubench.storage.folders import user_path
-from gpubench.storage.progress import Progress
 
 CHARS = "chars"
 MAX_TOKENIZER_BYTES = 200 * 10**6
@@ -44,9 +44,9 @@ def by_characters(characters: Sequence[str]) -> Tokenizer:
     return Tokenizer(len(characters), tokens)
 
 
-def locate_tokenizer(name: str, cache_dir: Path, progress: Progress, mirrors: Sequence[str] = ()) -> Path | None:
+def locate_tokenizer(request: DataRequest) -> Path | None:
     """Return the tokenizer.json that --tokenizer names, fetching it if need be, or None for `chars`."""
-    if name == CHARS:
+    if (name := request.tokenizer) == CHARS:
         return None
     path = user_path(name)
     if (file := path / "tokenizer.json" if path.is_dir() else path).is_file():
@@ -58,10 +58,11 @@ def locate_tokenizer(name: str, cache_dir: Path, progress: Progress, mirrors: Se
             f"--tokenizer {name}: no such file. Give {CHARS}, a tokenizer.json, or a hub name such as "
             "openai-community/gpt2."
         )
-    copy = cache_dir / "tokenizers" / hub.mirrored_name(name, ".json")
-    if mirrors or copy.is_file():
-        return fetch([RemoteFile(copy.name, ())], copy.parent, mirrors=mirrors, progress=progress)[0]
-    if not (file := hub.snapshot(name, "tokenizer.json", progress=progress) / "tokenizer.json").is_file():
+    copy = request.cache_dir / "tokenizers" / hub.mirrored_name(name, ".json")
+    if request.mirrors or copy.is_file():
+        request.download(copy.parent.name, [RemoteFile(copy.name, ())])
+        return copy
+    if not (file := hub.snapshot(name, "tokenizer.json", progress=request.progress) / "tokenizer.json").is_file():
         raise UsageError(f"{hub.repository(name)} has no tokenizer.json. If it reads text, name one with --tokenizer.")
     return file
 

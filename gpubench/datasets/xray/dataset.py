@@ -6,10 +6,9 @@ and the split scheme, so changing those does not decode 45 GB again.
 
 import hashlib
 import shutil
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,32 +16,24 @@ import numpy as np
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.unread import CSV
-from gpubench.datasets.image_folders.facts import duplicate_notes
+from gpubench.datasets.image_folders.indexing import damage_notes, duplicate_notes
 from gpubench.datasets.locate import missing
+from gpubench.datasets.parts import refuse_holdout
 from gpubench.datasets.xray import store
 from gpubench.datasets.xray.images import Sources, find_images
-from gpubench.datasets.xray.labels import (
-    FINDINGS,
-    FULL_IMAGES,
-    NAME,
-    Labels,
-    find_table,
-    image_key,
-    read_labels,
-)
+from gpubench.datasets.xray.labels import FINDINGS, FULL_IMAGES, NAME, Labels, find_table, read_labels
 from gpubench.datasets.xray.packing import pack_images
 from gpubench.datasets.xray.splits import list_files, split
 from gpubench.datasets.xray.store import JOURNAL_FILE, PIXELS_FILE, STAMPS_FILE, Entry, read_journal
-from gpubench.errors import DataError, GpubenchError, UsageError
-from gpubench.storage.cache.packs import cached_dataset, digest_numbers, newest_pack, stamp, write_split
+from gpubench.errors import DataError, GpubenchError
+from gpubench.storage.cache.packs import cached_dataset, cached_folder, digest_numbers, newest_pack, stamp, write_split
 from gpubench.storage.locks_and_space import sole_writer
 
 _INDEX_FORMAT = 2
 
 
 def open_xrays(request: DataRequest) -> Dataset:
-    if request.holdout is not None:
-        raise UsageError("chestxray has its own validation patients, so --holdout does not apply. Leave it out.")
+    refuse_holdout(request, NAME)
     table = find_table(request)
     lists = list_files(table.parent, request.split_scheme)
     labels = cache(lambda: read_labels(table))  # a cache hit never reads it
@@ -52,15 +43,13 @@ def open_xrays(request: DataRequest) -> Dataset:
         raise missing(request, NAME, wanted, convert_to="PNG or JPEG images beside the table", read=[CSV])
     family = f"{NAME}-{stamp([], str(table.parent.resolve()))[:8]}"
     pack = _pack(request, f"{family}-images", sources, labels)
-    # The journal is part of the key, because a rebuilt pack has its rows in a different order.
+    # The journal is part of the key, because the indexes point at one pack and its rows.
     version = stamp([table, *lists, pack / JOURNAL_FILE], _INDEX_FORMAT)
     name = f"{family}-{request.split_scheme}-{'skipping' if request.skip_damaged else 'whole'}"
-    _delete_others(request, name, f"{name}-{version}")
-
-    def build(folder: Path) -> Dataset:
-        return _index(folder, pack, labels(), lists, request)
-
-    return cached_dataset(request.cache_dir, name, version, build, request.progress)
+    build = partial(_index, pack=pack, labels=labels, lists=lists, request=request)
+    dataset = cached_dataset(request.cache_dir, name, version, build, request.progress)
+    _delete_others(request, name, Path(next(iter(dataset.splits.values())).index).parent.name)
+    return dataset
 
 
 def _delete_others(request: DataRequest, name: str, *kept: str) -> None:
@@ -74,11 +63,9 @@ def _delete_others(request: DataRequest, name: str, *kept: str) -> None:
 def _pack(request: DataRequest, name: str, sources: Sources, labels: Callable[[], Labels]) -> Path:
     """Return the folder of packed images, building it if the image files have changed."""
 
-    def build(folder: Path) -> Dataset:
+    def fill(folder: Path) -> None:
         listed = set(labels().keys)  # read first, so that a bad table is refused before the long work
-        needed = set() if request.skip_damaged else listed
-        pack_images(folder, sources, needed.__contains__, request.progress, earlier)
-        return Dataset(name=NAME, fingerprint="", classes=[], splits={}, pack=str(folder / PIXELS_FILE))
+        pack_images(folder, sources, set() if request.skip_damaged else listed, request.progress, earlier)
 
     version = stamp([*map(Path, sources.files), *sources.archives], store.FORMAT)
     earlier = newest_pack(request.cache_dir, name, STAMPS_FILE)
@@ -86,14 +73,25 @@ def _pack(request: DataRequest, name: str, sources: Sources, labels: Callable[[]
     if earlier and shutil.disk_usage(earlier).free < 1.1 * (earlier / PIXELS_FILE).stat().st_size:
         earlier = None
     _delete_others(request, name, f"{name}-{version}", earlier.name if earlier else "")
-    pack = Path(cached_dataset(request.cache_dir, name, version, build, request.progress).pack or "").parent
+    pack = cached_folder(request.cache_dir, name, version, fill, request.progress)
     _delete_others(request, name, pack.name)
     return pack
 
 
-def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request: DataRequest) -> Dataset:
-    images, damaged, unlisted = _match_images_to_labels(read_journal(pack), listed, request.skip_damaged)
-    parts, notes = split(listed.take(np.flatnonzero([key in images for key in listed.keys])), lists)
+def _index(folder: Path, pack: Path, labels: Callable[[], Labels], lists: list[Path], request: DataRequest) -> Dataset:
+    listed, entries = labels(), sorted(read_journal(pack), key=lambda entry: entry.origin)
+    keys = set(listed.keys)
+    problems = [entry.problem for entry in entries if entry.problem and entry.key in keys]
+    notes = damage_notes(problems, request)
+    images = _by_key(entry for entry in entries if not entry.problem and entry.key in keys)
+    if not images:
+        raise DataError(
+            f"No image that the label table lists, such as {listed.names[0]}, can be used: {len(problems):,} of the "
+            f"{len(entries):,} found are damaged, and the rest have other names. Check that the two belong together."
+        )
+    if unlisted := len({entry.key for entry in entries} - keys):
+        notes["unlabelled-images"] = f"Images left out because the label table lacks them: {unlisted:,}."
+    parts, split_notes = split(listed.take(np.flatnonzero([key in images for key in listed.keys])), lists)
     has_files = not any(entry.member for entry in images.values())
     digest, splits = hashlib.sha256(), {}
     for name, part in parts.items():
@@ -118,10 +116,6 @@ def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request:
             f"A subset of ChestX-ray14: {used:,} of the {len(listed.keys):,} listed images{full}. "
             "Its scores do not compare with published ones."
         )
-    if damaged:
-        notes["skipped-damaged"] = f"Damaged images left out: {len(damaged):,}. The first is {damaged[0]}."
-    if unlisted:
-        notes["unlabelled-images"] = f"Images left out because the label table lacks them: {unlisted:,}."
     return Dataset(
         name=NAME,
         fingerprint=digest.hexdigest()[:16],
@@ -131,37 +125,18 @@ def _index(folder: Path, pack: Path, listed: Labels, lists: list[Path], request:
         splits=splits,
         pack=str(pack / PIXELS_FILE),
         has_files=has_files,
-        skipped_damaged=len(damaged),
-        notes=notes,
+        skipped_damaged=len(problems),
+        notes=split_notes | notes,
     )
 
 
-def _match_images_to_labels(
-    entries: list[Entry], listed: Labels, skip_damaged: bool
-) -> tuple[dict[str, Entry], list[str], int]:
-    """Return the listed images' entries by key, the damaged images' locations, and the number of unlabelled images."""
-    copies = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: entry.origin):
-        if entry.images is None:
-            copies[image_key(entry.member or entry.source)].append(entry)
-    images, damaged = {}, []
-    for key in filter(copies.__contains__, listed.keys):
-        good = [entry for entry in copies[key] if not entry.problem]
-        if not skip_damaged and (bad := next((entry for entry in copies[key] if entry.problem), None)):
-            raise DataError(bad.problem)
-        if other := next((entry for entry in good if entry.digest != good[0].digest), None):
+def _by_key(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """Return the first entry of each key. Others of that key must be copies of it."""
+    images: dict[str, Entry] = {}
+    for entry in entries:
+        if (first := images.setdefault(entry.key, entry)).digest != entry.digest:
             raise DataError(
-                f"{good[0].origin} and {other.origin} are different images under one name. "
+                f"{first.origin} and {entry.origin} are different images under one name. "
                 "Move one of them, or its folder, out of the data folder."
             )
-        if good:
-            images[key] = good[0]
-        else:
-            damaged.append(copies[key][0].origin)
-    if not images:
-        found = f"{len(damaged):,} are damaged" if damaged else f"the {len(copies):,} found have other names"
-        raise DataError(
-            f"No image that the label table lists, such as {listed.names[0]}, can be used: {found}. "
-            "Check that the table and the images belong together."
-        )
-    return images, damaged, len(copies) - len(images) - len(damaged)
+    return images

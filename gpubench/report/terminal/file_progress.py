@@ -22,21 +22,25 @@ def file_progress(quiet: bool, clock: Callable[[], float] = time.monotonic) -> I
     if quiet:
         yield silent
         return
-    display = _Bar() if stderr().is_interactive else _Lines(clock)
-    noticed: set[str] = set()
+    bar = _new_bar()
+    said_at: dict[str, float] = {}
 
     def report(task: str, done: int, total: int | None, unit: str) -> None:
-        if unit:
-            display.show(task, done, total, unit)
-        elif task not in noticed:
-            noticed.add(task)
-            display.close()
-            say(task)
+        now = clock() if unit else 0.0
+        if unit and stderr().is_interactive:
+            _show(bar, printable(task), done, total, _amount(done, total, unit))
+        elif task not in said_at:
+            said_at[task] = now
+            bar.live.stop()
+            say(task if total is None else f"{task} ({_amount(total, None, unit)})")
+        elif now - said_at[task] >= LINE_EVERY_SECONDS:
+            said_at[task] = now
+            say(f"{task}: {_amount(done, total, unit)}")
 
     try:
         yield report
     finally:
-        display.close()
+        bar.live.stop()
 
 
 def _amount(done: int, total: int | None, unit: str) -> str:
@@ -46,50 +50,24 @@ def _amount(done: int, total: int | None, unit: str) -> str:
     return " of ".join(f"{count:,}" for count in counts) + f" {unit}"
 
 
-class _Lines:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._said_at: dict[str, float] = {}
-
-    def show(self, task: str, done: int, total: int | None, unit: str) -> None:
-        now = self._clock()
-        if task not in self._said_at:
-            self._said_at[task] = now
-            say(task if total is None else f"{task} ({_amount(total, None, unit)})")
-        elif now - self._said_at[task] >= LINE_EVERY_SECONDS:
-            self._said_at[task] = now
-            say(f"{task}: {_amount(done, total, unit)}")
-
-    def close(self) -> None:
-        """Do nothing: printed lines stay."""
+def _new_bar() -> bars.Progress:
+    # A long file name is cut, so that the bar and the figures keep their room.
+    name = Column(no_wrap=True, max_width=max(stderr().width - _FIGURES_COLUMNS, 12))
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False, table_column=name),
+        bars.BarColumn(bar_width=None),
+        bars.TextColumn("{task.fields[amount]}", markup=False),
+        bars.TimeRemainingColumn(),
+        console=stderr(),
+        transient=True,
+        redirect_stdout=False,
+    )
 
 
-class _Bar:
-    def __init__(self) -> None:
-        self._bar: bars.Progress | None = None
-        self._task = ""
-
-    def show(self, task: str, done: int, total: int | None, unit: str) -> None:
-        amount = _amount(done, total, unit)
-        if self._bar is None or task != self._task:  # a fresh bar, so that the time left is of this task alone
-            self.close()
-            # A long file name is cut, so that the bar and the figures keep their room.
-            name = Column(no_wrap=True, max_width=max(stderr().width - _FIGURES_COLUMNS, 12))
-            self._bar = bars.Progress(
-                bars.TextColumn("{task.description}", markup=False, table_column=name),
-                bars.BarColumn(bar_width=None),
-                bars.TextColumn("{task.fields[amount]}", markup=False),
-                bars.TimeRemainingColumn(),
-                console=stderr(),
-                transient=True,
-                redirect_stdout=False,
-            )
-            self._bar.add_task(printable(task), total=total, completed=done, amount=amount)
-            self._task = task
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done, total=total, amount=amount)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-        self._bar, self._task = None, ""
+def _show(bar: bars.Progress, task: str, done: int, total: int | None, amount: str) -> None:
+    if bar.tasks and bar.tasks[0].description != task:  # a fresh one, so that the time left is of this task alone
+        bar.remove_task(bar.task_ids[0])
+    if not bar.tasks:
+        bar.add_task(task, total=total, completed=done, amount=amount)
+    bar.update(bar.task_ids[0], completed=done, total=total, amount=amount)
+    bar.live.start(refresh=True)

@@ -17,8 +17,6 @@ from gpubench.storage.folders import user_path
 from gpubench.storage.locks_and_space import require_space, sole_writer
 from gpubench.storage.progress import Progress, silent
 
-_RECEIPT_FORMAT = 1
-
 
 @dataclass(frozen=True)
 class RemoteFile:
@@ -27,6 +25,10 @@ class RemoteFile:
     sha256: tuple[str, ...] = ()  # any one is accepted
     md5: str | None = None  # used where no SHA-256 is published
     size: int | None = None  # only for progress and the free-space check
+
+    @property
+    def checksums(self) -> tuple[str, ...]:
+        return self.sha256 or ((self.md5,) if self.md5 else ())
 
 
 def fetch(
@@ -40,12 +42,10 @@ def fetch(
     failures: dict[RemoteFile, list[str]] = {}
     unreliable: set[str] = set()
     try:
-        wanted = [file for file in files if not _has_receipt(file, folder / file.name)]
-        absent = [file for file in wanted if not (folder / file.name).exists()]
-        if absent:
+        if absent := [file for file in files if not (folder / file.name).exists()]:
             needed = sum(max(0, (file.size or 0) - size_of(_partial(folder / file.name))) for file in absent)
             require_space(folder, needed, "The download")
-        for file in wanted:
+        for file in (file for file in files if not _has_receipt(file, folder / file.name)):
             with sole_writer(folder / file.name, progress):
                 if reasons := _obtain(file, folder, mirrors, unreliable, progress):
                     failures[file] = reasons
@@ -92,7 +92,7 @@ def _obtain(
     reasons = []
     if path.exists():
         if _matches(file, path, progress):
-            _write_receipt(file, path)
+            _receipt(file, path).touch()
             return []
         reasons.append(f"{path}: wrong checksum; kept as {_set_aside(path).name}")
         progress(reasons[0], 0, None, "")
@@ -126,7 +126,7 @@ def _sources(file: RemoteFile, folder: Path, mirrors: Sequence[str]) -> dict[str
 def _download(file: RemoteFile, url: str, path: Path, progress: Progress) -> None:
     """Download `url` to `path`, resuming a partial file, and verify the checksum."""
     partial = _partial(path)
-    if not (file.sha256 or file.md5):
+    if not file.checksums:
         partial.unlink(missing_ok=True)  # without a checksum, a resumed download cannot be verified
     while True:
         resumed = size_of(partial) > 0
@@ -139,21 +139,17 @@ def _download(file: RemoteFile, url: str, path: Path, progress: Progress) -> Non
     with partial.open("rb") as whole:
         os.fsync(whole.fileno())
     partial.replace(path)
-    _write_receipt(file, path)
+    _receipt(file, path).touch()
 
 
 def _matches(file: RemoteFile, path: Path, progress: Progress) -> bool:
     """Return whether the file has an accepted checksum or, if none is published, is not empty."""
-    accepted = file.sha256 or ((file.md5,) if file.md5 else ())
-    if not accepted:
+    if not file.checksums:
         return size_of(path) > 0
+    progress(f"Verifying {file.name}", 0, None, "")
     digest = hashlib.sha256() if file.sha256 else hashlib.md5(usedforsecurity=False)
-    total = size_of(path)
     with reading(path), path.open("rb") as contents:
-        while chunk := contents.read(1 << 20):
-            digest.update(chunk)
-            progress(f"Verifying {file.name}", contents.tell(), total, "bytes")
-    return digest.hexdigest() in accepted
+        return hashlib.file_digest(contents, lambda: digest).hexdigest() in file.checksums
 
 
 def _set_aside(path: Path) -> Path:
@@ -162,23 +158,14 @@ def _set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def _receipt(file: RemoteFile, path: Path) -> tuple[Path, str]:
-    """Return the path and text of the receipt: a small file that records a passed check, to avoid repeating it."""
+def _receipt(file: RemoteFile, path: Path) -> Path:
+    """Return the empty file whose name records that this size and time passed the check, to avoid repeating it."""
     stat = path.stat()
-    text = f"{_RECEIPT_FORMAT} {stat.st_size} {stat.st_mtime_ns} {file.md5} {' '.join(file.sha256)}\n"
-    return path.with_name(f".{path.name}.verified"), text
+    return path.with_name(f".{path.name}.verified-{stat.st_size}-{stat.st_mtime_ns}-{''.join(file.checksums)[:16]}")
 
 
 def _has_receipt(file: RemoteFile, path: Path) -> bool:
-    with suppress(OSError, UnicodeDecodeError):
-        receipt, text = _receipt(file, path)
-        return receipt.read_text() == text
-    return False
-
-
-def _write_receipt(file: RemoteFile, path: Path) -> None:
-    receipt, text = _receipt(file, path)
-    receipt.write_text(text)  # need not be atomic: a truncated receipt only causes another check
+    return path.exists() and _receipt(file, path).exists()
 
 
 def _explain(failures: dict[RemoteFile, list[str]], folder: Path, mirrored: bool) -> str:
@@ -191,6 +178,6 @@ def _explain(failures: dict[RemoteFile, list[str]], folder: Path, mirrored: bool
     for file in failures:
         lines.append(f"  {file.name}")
         lines += [f"    from {without_secrets(url, keep_query=True)}" for url in file.urls[:1]]
-        if file.sha256 or file.md5:
-            lines.append(f"    SHA-256 {' or '.join(file.sha256)}" if file.sha256 else f"    MD5 {file.md5}")
+        if file.checksums:
+            lines.append(f"    {'SHA-256' if file.sha256 else 'MD5'} {' or '.join(file.checksums)}")
     return "\n".join(lines)

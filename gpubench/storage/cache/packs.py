@@ -5,7 +5,7 @@ import os
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,17 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from gpubench.dataset_info import Dataset, Shard, Split
+from gpubench.dataset_info import Dataset, Split
 from gpubench.errors import DataError
 from gpubench.storage.arrays import save_arrays
-from gpubench.storage.atomic import make_folder, replacing, write_bytes, write_error
+from gpubench.storage.atomic import make_folder, write_bytes, write_error
 from gpubench.storage.locks_and_space import sole_writer
 from gpubench.storage.progress import Progress, silent
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+DATASET_FILE = "dataset.json"
+_COLUMN_TYPES = {"names": "str", "files": "str", "groups": "int64", "rows": "int64"}
 _PROBES = 16
 _PROBE_BYTES = 4096
 
@@ -31,8 +33,6 @@ _PROBE_BYTES = 4096
 class _Manifest(Struct, frozen=True):
     format: int
     folder: str
-    dataset: msgspec.Raw  # checked as it was written, so that a new field of Dataset keeps a pack valid
-    dataset_crc: int
     files: dict[str, tuple[int, int, int]]  # by relative path: see _signature
 
 
@@ -48,29 +48,40 @@ def stamp(paths: Iterable[Path], *extra: object) -> str:
     return digest.hexdigest()[:16]
 
 
-def cached_dataset(
-    cache_dir: Path, name: str, stamp: str, build: Callable[[Path], Dataset], progress: Progress = silent
-) -> Dataset:
-    """Return the data set cached under this name and stamp, calling `build(folder)` first if there is none.
+def cached_folder(
+    cache_dir: Path, name: str, version: str, fill: Callable[[Path], None], progress: Progress = silent
+) -> Path:
+    """Return the pack of this name and version, calling `fill(folder)` first unless it is finished and intact.
 
-    The folder may hold the files of an interrupted build with the same stamp, which `build` may resume.
+    The folder may hold the files of an interrupted build of the same version, which `fill` may resume.
     """
-    folder = cache_dir.absolute() / "packs" / f"{name}-{stamp}"
-    if dataset := _load_if_intact(folder):  # takes no lock, so that a read-only cache works
-        return dataset
+    folder = cache_dir.absolute() / "packs" / f"{name}-{version}"
+    if _is_intact(folder):  # takes no lock, so that a read-only cache works
+        return folder
     with sole_writer(folder, progress):
-        if dataset := _load_if_intact(folder):
-            return dataset
         try:
-            _discard_if_finished(folder)
-            dataset = build(make_folder(folder))
-            _write_manifest(folder, dataset)
+            if not _is_intact(folder):
+                _discard_if_finished(folder)
+                fill(make_folder(folder))
+                _write_manifest(folder)
         except OSError as error:
             raise write_error(folder, error) from error
         finally:
             with suppress(OSError):
                 folder.rmdir()  # succeeds only if a failed build left nothing
-    return dataset
+    return folder
+
+
+def cached_dataset(
+    cache_dir: Path, name: str, version: str, build: Callable[[Path], Dataset], progress: Progress = silent
+) -> Dataset:
+    """Return the data set that `build(folder)` prepares, which is done once for each name and version."""
+
+    def fill(folder: Path) -> None:
+        write_bytes(folder / DATASET_FILE, msgspec.json.encode(build(folder)))
+
+    folder = cached_folder(cache_dir, name, stamp([], version, Dataset.__struct_fields__), fill, progress)
+    return msgspec.json.decode((folder / DATASET_FILE).read_bytes(), type=Dataset)
 
 
 def newest_pack(cache_dir: Path, name: str, holding: str) -> Path | None:
@@ -78,7 +89,7 @@ def newest_pack(cache_dir: Path, name: str, holding: str) -> Path | None:
     with suppress(OSError):  # another process may be deleting one
         files = (cache_dir.absolute() / "packs").glob(f"{name}-*/{holding}")
         for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-            if _load_if_intact(file.parent):
+            if _is_intact(file.parent):
                 return file.parent
     return None
 
@@ -91,29 +102,22 @@ def _discard_if_finished(folder: Path) -> None:
         shutil.rmtree(folder.rename(discarded))
 
 
-def _write_manifest(folder: Path, dataset: Dataset) -> None:
+def _write_manifest(folder: Path) -> None:
     """Write the manifest, which marks the pack as finished."""
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # the files must reach the disk before the manifest does
     names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-    for name in names:
-        if os.sep not in name:
-            with (folder / name).open("rb") as file:
-                os.fsync(file.fileno())  # the files must reach the disk before the manifest does
-    files = {name: _signature(folder, name) for name in names}
-    encoded = msgspec.json.encode(dataset)
-    manifest = _Manifest(FORMAT, str(folder), msgspec.Raw(encoded), zlib.crc32(encoded), files)
+    manifest = _Manifest(FORMAT, str(folder), {name: _signature(folder, name) for name in names})
     write_bytes(folder / MANIFEST, msgspec.json.encode(manifest))
 
 
-def _load_if_intact(folder: Path) -> Dataset | None:
-    """Return the pack's data set if its manifest and files are unchanged, otherwise None."""
+def _is_intact(folder: Path) -> bool:
+    """Return whether a pack is finished, and has been neither moved nor changed since."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=_Manifest)
-        expected = (FORMAT, str(folder), zlib.crc32(manifest.dataset))
-        if (manifest.format, manifest.folder, manifest.dataset_crc) == expected and all(
-            _signature(folder, name) == signature for name, signature in manifest.files.items()
-        ):
-            return msgspec.json.decode(manifest.dataset, type=Dataset)
-    return None
+        return manifest == _Manifest(FORMAT, str(folder), {name: _signature(folder, name) for name in manifest.files})
+    return False
 
 
 def _signature(folder: Path, name: str) -> tuple[int, int, int]:
@@ -131,36 +135,13 @@ def _signature(folder: Path, name: str) -> tuple[int, int, int]:
     return stat.st_size, stat.st_mtime_ns, crc
 
 
-def write_split(
-    folder: Path,
-    name: str,
-    *,
-    labels: ArrayLike,
-    names: ArrayLike,
-    groups: ArrayLike | None = None,
-    rows: ArrayLike | None = None,
-    files: ArrayLike | Sequence[Path] | None = None,
-    shards: Sequence[Shard] = (),
-    digests: np.ndarray | None = None,
-) -> Split:
-    """Write the index that `Split` describes, as `<folder>/<name>.npz`, and any `digests` beside it."""
-    labels = np.asarray(labels)  # classes, values to predict, or columns of 0 and 1
-    columns: dict[str, tuple[Any, Any]] = {
-        "labels": (labels, np.int32 if labels.ndim == 1 else np.float32 if labels.dtype.kind == "f" else np.uint8),
-        "names": (names, np.str_),
-        "groups": (groups, np.int64),
-        "rows": (rows, np.int64),
-        "files": (files, np.str_),
-    }
-    arrays: dict[str, Any] = {
-        key: np.asarray(values, dtype) for key, (values, dtype) in columns.items() if values is not None
-    }
-    path = folder.absolute() / f"{name}.npz"
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, **arrays)
-    split = Split(examples=len(arrays["labels"]), index=str(path), shards=list(shards))
-    if digests is not None:
-        save_arrays(digests_file(split), {"digests": digests})
+def write_split(folder: Path, name: str, labels: ArrayLike, digests: ArrayLike = (), **columns: Any) -> Split:
+    """Write the index that `Split` describes, without the columns that are None, and the `digests` beside it."""
+    labels = np.asarray(labels)
+    arrays = {key: np.asarray(values, _COLUMN_TYPES[key]) for key, values in columns.items() if values is not None}
+    split = Split(examples=len(labels), index=str(folder.absolute() / f"{name}.npz"))
+    save_arrays(Path(split.index), {"labels": labels.astype(np.int32) if labels.ndim == 1 else labels, **arrays})
+    save_arrays(digests_file(split), {"digests": digests})
     return split
 
 

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import chain
 from pathlib import Path
@@ -40,13 +38,6 @@ class SourceDown(SourceError):
     """The server or the connection failed, so the server's other addresses are not worth trying."""
 
 
-@dataclass(frozen=True)
-class _Body:
-    start: int  # where in the file the first chunk belongs
-    total: int | None
-    chunks: Iterator[bytes]
-
-
 def without_secrets(url: str, *, keep_query: bool = False) -> str:
     """Return the URL without its credentials, its fragment and, by default, its query."""
     parts = urlsplit(url)
@@ -73,38 +64,37 @@ def _copy_once(url: str, partial: Path, name: str, size_hint: int | None, progre
     # Sizes are only hints, but a reply far beyond one is some other file, and could fill the disk.
     most_bytes = 2 * size_hint + (16 << 20) if size_hint else float("inf")
     parts, start = urlsplit(url), size_of(partial)
-    with _open_file(Path(unquote(parts.path)), start) if parts.scheme == "file" else _open_http(url, start) as body:
-        first = next(body.chunks, b"")
-        if _WEB_PAGE.match(first):  # checked before opening the partial file, to keep its contents
-            raise SourceError("sent a web page, not the file")
-        if not first and not body.start:
-            raise SourceError("sent an empty reply")
-        with partial.open("ab" if body.start else "wb") as file:
-            for chunk in chain([first], body.chunks):
-                file.write(chunk)
-                if max(file.tell(), body.total or 0) > most_bytes:
-                    file.truncate(body.start)
-                    raise SourceError(f"sent far more than the expected {readable_size(size_hint or 0)}")
-                progress(f"Downloading {name}", file.tell(), body.total or size_hint, "bytes")
-    if size_of(partial) < (body.total or 0):
+    if parts.scheme == "file":
+        total, chunks = 0, _file_chunks(Path(unquote(parts.path)), start)
+    else:
+        start, total, chunks = _request(url, start)
+    first = next(chunks, b"")
+    if _WEB_PAGE.match(first):  # checked before opening the partial file, to keep its contents
+        raise SourceError("sent a web page, not the file")
+    if not first and not start:
+        raise SourceError("sent an empty reply")
+    with partial.open("ab" if start else "wb") as file:
+        for chunk in chain([first], chunks):
+            file.write(chunk)
+            if max(file.tell(), total) > most_bytes:
+                file.truncate(start)
+                raise SourceError(f"sent far more than the expected {readable_size(size_hint or 0)}")
+            progress(f"Downloading {name}", file.tell(), total or size_hint, "bytes")
+    if size_of(partial) < total:
         raise SourceDown("the connection broke before the end")
 
 
-@contextmanager
-def _open_file(path: Path, start: int) -> Iterator[_Body]:
-    def chunks() -> Iterator[bytes]:
-        try:
-            with path.open("rb") as file:
-                file.seek(start)
-                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
-        except OSError as error:
-            raise SourceError(error.strerror or "cannot be read") from None
-
-    yield _Body(start, size_of(path) if path.is_file() else None, chunks())
+def _file_chunks(path: Path, start: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+    except OSError as error:
+        raise SourceError(error.strerror or "cannot be read") from None
 
 
-@contextmanager
-def _open_http(url: str, start: int) -> Iterator[_Body]:
+def _request(url: str, start: int) -> tuple[int, int, Iterator[bytes]]:
+    """Ask for the bytes from `start` on. Return where the reply starts, the file's size or 0, and its chunks."""
     import requests
     from urllib3 import Retry
 
@@ -119,37 +109,30 @@ def _open_http(url: str, start: int) -> Iterator[_Body]:
     headers = {"User-Agent": f"gpubench/{__version__}", "Accept-Encoding": "identity"}
     if start:
         headers["Range"] = f"bytes={start}-"
-    with requests.Session() as session:
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
-        try:
+    try:
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
             response = session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, SILENCE_SECONDS))
-        except (OSError, ValueError) as error:
-            other = f"{type(error).__name__}; check the address, the proxy and REQUESTS_CA_BUNDLE"
-            raise SourceDown(_NO_REPLY.get(type(error).__name__, other)) from None
-        with response:
-            yield _body_of(response, start)
-
-
-def _body_of(response: "requests.Response", start: int) -> _Body:
+    except (OSError, ValueError) as error:
+        other = f"{type(error).__name__}; check the address, the proxy and REQUESTS_CA_BUNDLE"
+        raise SourceDown(_NO_REPLY.get(type(error).__name__, other)) from None
     status = response.status_code
     if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and start:
-        return _Body(start, start, iter(()))  # the partial file is complete or wrong; the checksum decides
+        return start, start, iter(())  # the partial file is complete or wrong; the checksum decides
+    span = re.fullmatch(rf"bytes {start}-\d+/(\d*)\*?", response.headers.get("Content-Range", ""))
+    if status == HTTPStatus.PARTIAL_CONTENT and span:
+        return start, int(span[1] or 0), _reply_chunks(response)
     if status == HTTPStatus.OK:  # also from a server that ignores Range
-        length = response.headers.get("Content-Length", "")
-        return _Body(0, int(length) if length.isdecimal() else None, _chunks_of(response))
-    if status == HTTPStatus.PARTIAL_CONTENT:
-        span = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
-        if not span or int(span[1]) not in (0, start):
-            raise SourceError("sent another part of the file than was asked for")
-        return _Body(int(span[1]), None if span[2] == "*" else int(span[2]), _chunks_of(response))
+        return 0, response.raw.length_remaining or 0, _reply_chunks(response)
     raise (SourceDown if status in _TRANSIENT_STATUSES else SourceError)(f"HTTP {status}")
 
 
-def _chunks_of(response: "requests.Response") -> Iterator[bytes]:
+def _reply_chunks(response: "requests.Response") -> Iterator[bytes]:
     # Some servers label a .gz file as gzip-encoded. The published hashes are of the packed bytes.
     response.raw.headers.discard("Content-Encoding")
     try:
-        yield from response.iter_content(_CHUNK_BYTES)
+        with response:
+            yield from response.iter_content(_CHUNK_BYTES)
     except OSError:
         raise SourceDown("the connection broke before the end") from None

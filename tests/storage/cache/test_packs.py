@@ -9,7 +9,7 @@ import pytest
 from gpubench.dataset_info import Dataset
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache import packs
-from gpubench.storage.cache.packs import MANIFEST, cached_dataset, read_index, stamp, write_split
+from gpubench.storage.cache.packs import DATASET_FILE, MANIFEST, cached_dataset, read_index, stamp, write_split
 
 
 class Builder:
@@ -40,7 +40,7 @@ def rot(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("name", ["images.npy", "train.npz", MANIFEST])
+@pytest.mark.parametrize("name", ["images.npy", "train.npz", DATASET_FILE, MANIFEST])
 @pytest.mark.parametrize("harm", [rot, lambda path: os.truncate(path, 9), Path.unlink])
 def test_a_damaged_pack_is_rebuilt(tmp_path, name, harm):
     build = Builder()
@@ -52,9 +52,9 @@ def test_a_damaged_pack_is_rebuilt(tmp_path, name, harm):
     assert np.load(first.pack).all()
 
 
-def test_a_manifest_that_was_altered_but_still_parses_is_not_believed(tmp_path):
-    manifest = Path(cached_dataset(tmp_path, "set", "1", Builder()).pack).with_name(MANIFEST)
-    manifest.write_text(manifest.read_text().replace("cat", "bat"))
+def test_a_description_that_was_altered_but_still_parses_is_not_believed(tmp_path):
+    file = Path(cached_dataset(tmp_path, "set", "1", Builder()).pack).with_name(DATASET_FILE)
+    file.write_text(file.read_text().replace("cat", "bat"))
     assert cached_dataset(tmp_path, "set", "1", Builder()).classes == ["cat", "dog"]
 
 
@@ -102,7 +102,7 @@ def test_an_index_has_the_documented_types(tmp_path):
     split = write_split(
         tmp_path,
         "test",
-        labels=[[True, False]],
+        labels=np.uint8([[1, 0]]),
         names=["é"],
         groups=[7],
         rows=[3],

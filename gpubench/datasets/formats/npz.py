@@ -49,10 +49,10 @@ class StoredArray:
                 rows = min(step, self.shape[0] - first)
                 yield np.frombuffer(member.read(rows * row_bytes), self.dtype).reshape(rows, *self.shape[1:])
 
-    def whole(self, kind: str, advice: str) -> np.ndarray:
+    def whole(self, kind: str, advice: str, most_bytes: int = MAX_HELD_BYTES) -> np.ndarray:
         """Return the array. `kind` and `advice` word the error for one that is too large to hold."""
-        if self.size_bytes > MAX_HELD_BYTES:
-            size, limit = readable_size(self.size_bytes), readable_size(MAX_HELD_BYTES)
+        if self.size_bytes > most_bytes:
+            size, limit = readable_size(self.size_bytes), readable_size(most_bytes)
             raise DataError(f"{self} holds {size}; the limit for an array {kind} is {limit}. {advice}")
         with _opened(self.file) as archive, archive.open(f"{self.name}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)

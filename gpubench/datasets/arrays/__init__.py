@@ -1,1 +1,0 @@
-"""Custom arrays, from an .npz file."""
