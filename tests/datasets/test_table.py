@@ -285,3 +285,10 @@ def test_a_final_period_or_full_width_letters_make_no_new_class(load):
     dataset = load(table("label", ["fox", "fox", "fox.", "\uff46\uff4f\uff58", "wren", "wren"]))
     assert dataset.classes == ["fox", "wren"]
     assert "fox = fox." in dataset.notes["merged-classes"]
+
+
+def test_tables_in_two_folders_may_list_the_same_images(load, tmp_path):
+    text = CLEAN.replace("p/", f"{tmp_path}/p/")
+    first = load(text)
+    (tmp_path / "p/other.csv").write_text(text)
+    assert open_set("table", tmp_path / "p/other.csv", tmp_path).fingerprint == first.fingerprint

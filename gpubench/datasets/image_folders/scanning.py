@@ -32,6 +32,7 @@ _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # it
 _PNG_BIT_DEPTH = 24  # its offset in the file
 # Unsupported image formats. They count as images, so that they are reported instead of ignored.
 UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
+_SCAN_FILE = "findings.json"
 _SCAN_FORMAT = 3
 
 Item = TypeVar("Item")
@@ -58,15 +59,15 @@ def scan_files(
     paths = sorted(paths, key=str)  # as in the stamp, so that another order of the same files finds the same scan
     closed = {path for path in paths if not os.access(path, os.R_OK)}
     version = stamp((path for path in paths if path not in closed), _SCAN_FORMAT, shards, sorted(closed))
-    name, scan_file = f"{name}-scan", f"findings-{stamp([], _SCAN_FORMAT, shards, str(root))}.json"
+    name, root_mark = f"{name}-scan", f"root-{stamp([], _SCAN_FORMAT, shards, str(root))}"
     unit = "shards" if shards else "images"
 
     def read(folder: Path) -> list[tuple[str, list[Checked]]]:
-        return msgspec.json.decode((folder / scan_file).read_bytes(), type=list[tuple[str, list[Checked]]])
+        return msgspec.json.decode((folder / _SCAN_FILE).read_bytes(), type=list[tuple[str, list[Checked]]])
 
     def fill(folder: Path) -> None:
         copies, stamps = folder / "converted", {path: "" if path in closed else stamp([path]) for path in paths}
-        last = newest_pack(request.cache_dir, name, scan_file)
+        last = newest_pack(request.cache_dir, name, root_mark)
         known = {key: checks for key, checks in (read(last) if last else ()) if all(check.digest for check in checks)}
         found = {path: [_kept(check, copies) for check in known[key]] for path, key in stamps.items() if key in known}
         fresh = [path for path in paths if path not in found]
@@ -74,7 +75,8 @@ def scan_files(
         for done, (path, checks) in enumerate(zip(fresh, checked, strict=True), start=1):
             found[path] = checks
             request.progress(f"Checking {unit}", done, len(fresh), unit)
-        write_bytes(folder / scan_file, msgspec.json.encode([(stamps[path], found[path]) for path in paths]))
+        write_bytes(folder / _SCAN_FILE, msgspec.json.encode([(stamps[path], found[path]) for path in paths]))
+        (folder / root_mark).touch()
 
     folder = cached_folder(request.cache_dir, name, version, fill, request.progress)
     return lambda: {path: checks for path, (_, checks) in zip(paths, read(folder), strict=True)}, version
