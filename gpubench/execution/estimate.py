@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -14,11 +16,12 @@ from gpubench.analysis.hardware.cards import RatedCard, card_named, find_card
 from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES
 from gpubench.errors import UsageError
-from gpubench.execution.fitting import Tracer, fitting_flags
+from gpubench.execution.fitting import Tracer
 from gpubench.hardware_report import HardwareReport
 from gpubench.machine_info import Gpu
 from gpubench.options import ESTIMATE_SETTINGS
 from gpubench.planning import Plan, fast_recipe, resolve
+from gpubench.planning.memory import fitting_flags
 from gpubench.planning.precision import emulation_notices, has_tensor_cores
 from gpubench.planning.presets import checked
 from gpubench.result import Notice, Result
@@ -50,10 +53,11 @@ def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
         raise UsageError("--price needs the amount of training: give --tokens or --examples.")
     typed, here = checked(flags), discover(os.environ).visible
     runs_dir = folders.runs_dir(typed.get("runs_dir"))
-    run = RunStore(runs_dir).run(question.run, _MODES) if question.run else None
-    if run is None and not typed.keys() & {"model", "config"}:
+    run = _stored_run(question.run, runs_dir) if question.run else None
+    if run:
+        typed.setdefault("config", run.run_dir)
+    if not typed.keys() & {"model", "config"}:
         raise UsageError("Name a model with --model, or a stored run.")
-    typed = (_settings_of(run) if run else {}) | typed
     prices = {card_named(name).name: price for name, price in (question.prices or {}).items()}
     cards = _cards([*question.cards] or [*prices], here)
     if unshown := [name for name in prices if name not in [card.name for card in cards]]:
@@ -65,26 +69,32 @@ def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
     configs = [_config_on(card, count, plan, typed) for card in cards]
     measured = _measured_config(run, plan) if run else None
     tracer.trace([*configs, *filter(None, [measured])])
-    (card_pace, host_pace), warnings = _measured_paces(run, measured, tracer, reports) if run else ((1.0, 1.0), [])
-    used = run.id if run and not warnings else None
+    card_pace, host_pace, warnings = 1.0, 1.0, []
+    if run and measured:
+        card_pace, host_pace = _measured_paces(run, measured, tracer, reports)
+    elif run:
+        why = "it was not of this model and size of example, on a card that is in the table"
+        warnings.append(Notice("run-unused", f"Run {run.id} gave only its settings, and not its throughput: {why}."))
     rows = []
     for config, card in zip(configs, cards, strict=True):
         speeds = replace(speeds_of(card, reports, [gpu.uuid for gpu in here]), card_pace=card_pace, host_pace=host_pace)
         row = card_estimate(tracer.of(config), config, speeds, count)
         warnings += emulation_notices(config, [_as_gpu(card)])
         if not row.fits:
-            fixes = fitting_flags(tracer, config, count, card_memory_bytes(card), has_blocks=plan.model.has_blocks)
-            row = structs.replace(row, would_fit_with=list(fixes))
+            capacity = partial(tracer.examples_that_fit, memory_bytes=card_memory_bytes(card))
+            fixes = fitting_flags(config, count, capacity, adaptable=plan.model.has_blocks, on_gpus=True)
+            row = structs.replace(row, would_fit_with=fixes)
         rows.append(_priced(row, question, prices))
-    return Estimates(model=plan.config.model, run=used, cards=rows, warnings=warnings)
+    return Estimates(model=plan.config.model, run=run.id if run and measured else None, cards=rows, warnings=warnings)
 
 
-def _settings_of(run: Result) -> dict[str, Any]:
+def _stored_run(name: str, runs_dir: Path) -> Result:
+    run = RunStore(runs_dir).run(name, _MODES)
     if run.mode not in _MODES or run.engine != _ENGINE or not run.throughput:
         raise UsageError(
             f"Run {run.id} is no {ENGINES[_ENGINE].title} training run with a throughput. Name its model with --model."
         )
-    return {"config": run.run_dir}
+    return run
 
 
 def _cards(names: Sequence[str], here: Sequence[Gpu]) -> list[RatedCard]:
@@ -115,27 +125,19 @@ def _measured_config(run: Result, plan: Plan) -> RunConfig | None:
         return None
     if any(run.config.get(name) != getattr(plan.config, name) for name in _SHAPING_EXAMPLES):
         return None
-    own = {
-        name: run.config[name]
-        for name in ESTIMATE_SETTINGS
-        if name in run.config and name not in ("model", "dataset", "config", "runs_dir")
-    }
-    return replace(plan.config, **own)
+    own = (run.config.keys() & set(ESTIMATE_SETTINGS)) - {"model", "dataset", "config", "runs_dir"}
+    return replace(plan.config, **{name: run.config[name] for name in own})
 
 
 def _measured_paces(
-    run: Result, config: RunConfig | None, tracer: Tracer, reports: list[HardwareReport]
-) -> tuple[tuple[float, float], list[Notice]]:
+    run: Result, config: RunConfig, tracer: Tracer, reports: list[HardwareReport]
+) -> tuple[float, float]:
     """Return how much faster than estimated the run's cards and its host were."""
-    if not (config and run.devices and run.throughput and (card := find_card(run.devices.name))):
-        why = "it was not of this model and size of example, on a card that is in the table"
-        return (1.0, 1.0), [
-            Notice("run-unused", f"Run {run.id} gave only its settings, and not its throughput: {why}.")
-        ]
-    speeds = speeds_of(card, reports, run.devices.uuids)
+    assert run.devices and run.throughput
+    speeds = speeds_of(card_named(run.devices.name), reports, run.devices.uuids)
     cards = run.devices.replicas
     seconds = config.batch_size * config.accumulate * cards / run.throughput.examples_per_second
-    return paces(tracer.of(config), config, speeds, cards, seconds), []
+    return paces(tracer.of(config), config, speeds, cards, seconds)
 
 
 def _priced(row: CardEstimate, question: Question, prices: Mapping[str, float]) -> CardEstimate:

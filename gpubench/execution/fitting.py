@@ -1,9 +1,10 @@
 """Have a worker trace a job's step, and find from that what fits in memory."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,18 +13,18 @@ from msgspec import structs
 from gpubench.analysis.estimate.memory import fits, peak_bytes
 from gpubench.analysis.estimate.trace import StepTrace
 from gpubench.config import RunConfig
-from gpubench.engine_specs import ENGINES
-from gpubench.errors import DataError, RunError, UsageError
+from gpubench.errors import UsageError
 from gpubench.execution.launch.one_off import run_job
 from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.prepare import prepare
 from gpubench.models.pretrained import with_sources
 from gpubench.planning import Plan
-from gpubench.planning.memory import SUGGESTED_RANK, ModelSize, out_of_memory, room_of
+from gpubench.planning.memory import ModelSize, fitting_flags, out_of_memory, room_of
 from gpubench.protocol import Job
 from gpubench.result import Devices
 from gpubench.storage.progress import silent
 
+MAX_BATCH = 2**20
 WELL_PAST = 1.25  # of the memory; the estimate errs by up to 6%, and by more for a compiled or sharded step
 
 
@@ -54,41 +55,20 @@ class Tracer:
         self.trace([config])
         return self._traces[str(_variant(config))]
 
+    def examples_that_fit(self, config: RunConfig, replicas: int, memory_bytes: float) -> int:
+        """Return the largest batch that should fit in this memory, scaled from the trace of the config's own batch."""
+        trace = self.of(config)
+
+        def is_too_large(batch: int) -> bool:
+            return not fits(peak_bytes(trace, replace(config, batch_size=batch), replicas), memory_bytes)
+
+        return bisect_left(range(1, MAX_BATCH + 1), True, key=is_too_large)
+
 
 def _variant(config: RunConfig) -> dict[str, Any]:
     """Return the settings that change a trace. The two half precisions give the same."""
     names = ("batch_size", "recompute", "lora", "data_format", "compile")
     return {name: getattr(config, name) for name in names} | {"precision": config.precision.replace("fp16", "bf16")}
-
-
-def fitting_flags(tracer: Tracer, config: RunConfig, cards: int, room: float, *, has_blocks: bool) -> Iterator[str]:
-    """Yield flags with which it would fit: a smaller batch, recomputation or adapters, and the fewest sharded cards."""
-
-    def fitting(words: str, option: RunConfig, cards: int = cards) -> list[str]:
-        """Return these flags with the largest halving of the batch that fits, or nothing."""
-        for halvings in range(config.batch_size.bit_length()):
-            smaller = replace(option, batch_size=config.batch_size >> halvings)
-            if fits(peak_bytes(tracer.of(option), smaller, cards), room):
-                batch = f"--batch-size {smaller.batch_size}" if halvings else ""
-                return [" ".join(f"{words} {batch}".split())]
-        return []
-
-    yield from fitting("", config)
-    if not has_blocks:
-        return
-    recomputed, words = replace(config, batch_size=1, recompute=True), "" if config.recompute else "--recompute"
-    adapted = replace(recomputed, lora=config.lora or SUGGESTED_RANK)
-    tracer.trace([recomputed, adapted])
-    if not config.recompute:
-        yield from fitting(words, recomputed)
-    if not config.lora:
-        yield from fitting(f"--lora {SUGGESTED_RANK} {words}", adapted)
-    whole = replace(recomputed, shard=True)
-    if config.precision == "fp16":  # which sharding refuses
-        whole, words = replace(whole, precision="fp32"), f"--precision fp32 {words}"
-    counts = [cards * 2**doublings for doublings in range(8) if cards * 2**doublings > 1]
-    sharded = (fitting(f"--gpus {count} --shard {words}", whole, count) for count in counts)
-    yield from next(filter(None, sharded), [])
 
 
 def check_batch_fits(plan: Plan, job: Job) -> None:
@@ -103,20 +83,6 @@ def check_batch_fits(plan: Plan, job: Job) -> None:
     with suppress(UsageError):  # a custom loss may not be traceable
         needed = peak_bytes(tracer.of(config), config, replicas)
     if needed > WELL_PAST * room:
-        fixes = fitting_flags(tracer, config, replicas, room, has_blocks=True)
-        raise out_of_memory(config, needed, room, where, [fix for fix in fixes if plan.gpus or "--gpus" not in fix])
-
-
-def estimated_batch(plan: Plan, memory_bytes: int, most: int) -> int | None:
-    """Return the largest batch that should fit on each card. None if the model cannot be traced, or none should."""
-    config = plan.config
-    if "tracing" not in ENGINES[config.engine].capabilities:
-        return None
-    with suppress(DataError, RunError, UsageError):
-        trace = Tracer.of_plan(plan).of(config)
-
-        def is_too_large(batch: int) -> bool:
-            return not fits(peak_bytes(trace, replace(config, batch_size=batch), plan.devices.replicas), memory_bytes)
-
-        return bisect_left(range(1, most + 1), True, key=is_too_large) or None
-    return None
+        capacity = partial(tracer.examples_that_fit, memory_bytes=room)
+        fixes = fitting_flags(config, replicas, capacity, adaptable=True, on_gpus=bool(plan.gpus))
+        raise out_of_memory(config, needed, room, where, fixes)

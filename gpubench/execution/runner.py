@@ -11,11 +11,11 @@ from typing import Any
 from msgspec import convert, structs
 
 from gpubench.analysis.advice import idle_gpu_notice
+from gpubench.analysis.estimate.rows import expectation
 from gpubench.cluster import agreement
 from gpubench.cluster.peers import Peers
 from gpubench.errors import DataError, DeviceError, GpubenchError, RunError, UsageError
 from gpubench.execution import leakage
-from gpubench.execution.expected import with_expected
 from gpubench.execution.fitting import check_batch_fits
 from gpubench.execution.launch.device_locks import hold_devices
 from gpubench.execution.launch.signals import Caught, catching, within
@@ -217,8 +217,9 @@ class _Run:
             notices = [notice for notice in notices if notice.code != "busy-host"]
         memory_share = max(((peak or 0) / gpu.memory_bytes for gpu in self.plan.gpus if gpu.memory_bytes), default=0)
         recorder.warn(*notices, idle_gpu_notice(job.config, resources.gpus, memory_share))
-        judged = with_expected(recorder.current(), job.config, recorder.trace, self.plan.gpus)
-        recorder.update(expected=judged.expected, warnings=judged.warnings)
+        expected, shortfall = expectation(recorder.current(), job.config, recorder.trace, self.plan.gpus)
+        recorder.update(expected=expected)
+        recorder.warn(shortfall)
         if recorder.scored and not ending.failure and is_chief(self.plan):
             quality = score_outputs(job)
             recorder.update(quality=quality, gates=gates(quality, job.config))

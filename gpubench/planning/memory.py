@@ -1,10 +1,12 @@
 """Work out the memory that a model needs, and refuse one that surely cannot fit before it is built."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from gpubench.analysis.estimate.memory import state_bytes, value_bytes
-from gpubench.config import RunConfig
+from gpubench.config import RunConfig, as_flags
 from gpubench.errors import UsageError
 from gpubench.models import ModelSource
 from gpubench.models.decoder import Decoder
@@ -14,7 +16,7 @@ from gpubench.system.machine import usable_memory_bytes
 TOO_LARGE = "model-too-large"  # the cause of a refusal for lack of memory, which brings its own advice
 FILLED_SHARE = 0.85  # of a card's memory. The rest is for the framework, workspaces and fragmentation
 _LOGIT_BYTES = 6  # half-precision logits, their gradient, and a chunk in float32
-SUGGESTED_RANK = 8
+_SUGGESTED_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ def check_fits(
     """Refuse a model whose state alone cannot fit. It is `adaptable` if it can take --shard, --recompute and --lora."""
     room, where = room_of(config, devices, card_bytes)
     if room and (needed := size.state_bytes(config, devices.replicas)) > room:
-        raise out_of_memory(config, needed, room, where, list(_fixes(size, config, devices, room)) if adaptable else [])
+        capacity = partial(size.examples_that_fit, memory_bytes=room)
+        fixes = fitting_flags(config, devices.replicas, capacity, adaptable=adaptable, on_gpus=devices.kind == "gpu")
+        raise out_of_memory(config, needed, room, where, fixes)
 
 
 def room_of(config: RunConfig, devices: Devices, card_bytes: int | None) -> tuple[float | None, str]:
@@ -82,18 +86,33 @@ def out_of_memory(config: RunConfig, needed: float, room: float, where: str, fix
     return UsageError(f"{config.model} needs {sizes}. {advice}", kind="out-of-memory", cause=TOO_LARGE)
 
 
-def _fixes(size: ModelSize, config: RunConfig, devices: Devices, room: float) -> Iterator[str]:
-    """Yield the flags with which the model would fit comfortably, each with --recompute if it needs that too."""
+def fitting_flags(
+    config: RunConfig, replicas: int, capacity: Callable[[RunConfig, int], float], *, adaptable: bool, on_gpus: bool
+) -> list[str]:
+    """Return flags with which it would fit: a smaller batch, recomputation or adapters, and the fewest sharded cards.
 
-    def flags(words: str, changed: RunConfig, replicas: int = devices.replicas) -> list[str]:
-        options = {words: changed, f"{words} --recompute".strip(): replace(changed, recompute=True)}
-        return [text for text, option in options.items() if size.examples_that_fit(option, replicas, room) >= 1][:1]
+    `capacity` gives the largest batch that fits with some settings on so many replicas, by a formula or from a trace.
+    """
 
-    if not config.recompute:
-        yield from flags("", config)
-    if devices.kind == "gpu":  # replicas on one CPU share its memory, so sharding gains nothing
-        counts, sharded = [devices.replicas * 2**doublings for doublings in range(7)], replace(config, shard=True)
-        words = ["--shard", *(f"{count} GPUs and --shard" for count in counts[1:])]
-        yield from [text for pair in zip(words, counts, strict=True) for text in flags(pair[0], sharded, pair[1])][:1]
-    if not config.lora and config.mode != "eval":
-        yield from flags(f"--lora {SUGGESTED_RANK}", replace(config, lora=SUGGESTED_RANK))
+    def fitting(changes: dict[str, Any], count: int = replicas) -> str | None:
+        """Return these changes as flags, with the largest halving of the batch that fits, if any does."""
+        most = capacity(replace(config, **changes, batch_size=1) if changes else config, count)
+        batch = config.batch_size
+        while batch and batch > most:
+            batch //= 2
+        smaller = {"batch_size": batch} if batch < config.batch_size else {}
+        return as_flags(changes | smaller) if batch else None
+
+    fixes = [fitting({})]
+    trains = config.mode != "eval"
+    recompute = {"recompute": True} if trains and not config.recompute else {}
+    if adaptable and recompute:
+        fixes.append(fitting(recompute))
+    if adaptable and trains and not config.lora:
+        fixes.append(fitting({"lora": _SUGGESTED_RANK} | recompute))
+    if adaptable and on_gpus:  # replicas on one CPU share its memory, so sharding gains nothing
+        precision = {"precision": "fp32"} if config.precision == "fp16" else {}  # sharding refuses fp16
+        counts = [replicas * 2**doublings for doublings in range(8) if replicas * 2**doublings > 1]
+        sharded = (fitting({"gpus": str(count), "shard": True} | precision | recompute, count) for count in counts)
+        fixes.append(next(filter(None, sharded), None))
+    return list(filter(None, fixes))

@@ -81,9 +81,9 @@ def test_a_report_on_these_very_cards_outranks_the_table(uuid, verdict, used):
 )
 def test_a_run_far_below_its_range_is_told_where_to_look(mode, busy, where):
     resources = Resources(gpus=[GpuUsage(uuid="a", name=H100.name, utilization_percent=busy)])
-    common = {"mode": mode, "resources": resources, "expected": Expected(examples_per_second=1330, low=1000, high=1769)}
-    assert where in shortfall_notice(made_up_result(700, **common), "matmul").message
-    assert shortfall_notice(made_up_result(800, **common), "matmul") is None
+    common, rate = {"mode": mode, "resources": resources}, Expected(examples_per_second=1330, low=1000, high=1769)
+    assert where in shortfall_notice(made_up_result(700, **common), rate, "matmul").message
+    assert shortfall_notice(made_up_result(800, **common), rate, "matmul") is None
 
 
 @pytest.mark.parametrize(

@@ -48,19 +48,24 @@ def test_a_presets_flag_chooses_pytorch_and_is_never_dropped(name, tmp_path):
 
 
 def check_8b(cards, **flags):
-    plan = plan_of(model="llama3-8b", precision="bf16", **flags)
+    plan = plan_of(model="llama3-8b", **{"precision": "bf16"} | flags)
     devices = Devices(kind="gpu", name="", replicas=cards)
     check_fits(ModelSize.of_family(plan.model), plan.config, devices, 85 * 10**9, adaptable=True)
 
 
 @pytest.mark.parametrize(
-    ("cards", "fixes"), [(8, "--shard, or with --lora 8"), (1, "4 GPUs and --shard, or with --lora 8")]
+    ("cards", "fixes"), [(8, "--lora 8, or with --gpus 8 --shard"), (1, "--lora 8, or with --gpus 4 --shard")]
 )
 def test_8b_is_refused_whole_with_the_flags_that_make_it_fit(cards, fixes):
     with pytest.raises(UsageError, match=f"needs 128.5 GB of memory on each GPU.*fit with {fixes}"):
         check_8b(cards, recompute=True)
     check_8b(max(cards, 4), recompute=True, shard=True)
     check_8b(cards, recompute=True, lora=8)
+
+
+def test_a_refusal_does_not_suggest_sharding_in_fp16_which_is_refused_too():
+    with pytest.raises(UsageError, match="--shard --precision fp32"):
+        check_8b(8, precision="fp16")
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,19 @@
 """The rows of `gpubench estimate`, and the range that a run on GPUs should have reached."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from gpubench.analysis.estimate.memory import card_memory_bytes, fits, peak_bytes
 from gpubench.analysis.estimate.timing import RANGE, Bound, Speeds, step_time
 from gpubench.analysis.estimate.trace import StepTrace
-from gpubench.analysis.hardware.cards import RatedCard
+from gpubench.analysis.hardware.cards import RatedCard, find_card
 from gpubench.config import RunConfig
 from gpubench.hardware_report import HardwareReport
+from gpubench.machine_info import Gpu
 from gpubench.result import Expected, Notice, Result
+from gpubench.storage.hardware_reports import newest_reports
 
 FAR_BELOW = 0.75  # of the range's bottom
 _BUSY_PERCENT = 80
@@ -69,27 +72,34 @@ def speeds_of(card: RatedCard, reports: Iterable[HardwareReport], uuids: Sequenc
     """Return the card's speeds. The first report that has tested one of these cards gives its slowest figures."""
     for report in reports:
         measured: dict[str, float] = {}
-        for device in report.devices:
-            # Another process's load, or a wrong timing, says nothing about the card.
-            if (
-                device.uuid in uuids
-                and device.name.endswith(card.name.removeprefix("NVIDIA "))
-                and device.verdict != "unknown"
-            ):
-                for figure in (figure for figure in device.tests if figure.test in ("matmul", "memory")):
-                    name = figure.precision or "memory"
-                    measured[name] = min(measured.get(name, figure.value), figure.value)
+        # Another process's load, or a wrong timing, says nothing about the card.
+        tested = [device for device in report.devices if device.uuid in uuids and device.verdict != "unknown"]
+        figures = [figure for device in tested if find_card(device.name) == card for figure in device.tests]
+        for figure in figures:
+            if figure.test in ("matmul", "memory"):
+                name = figure.precision or "memory"
+                measured[name] = min(measured.get(name, figure.value), figure.value)
         if measured:
             return Speeds(card, measured)
     return Speeds(card)
 
 
-def shortfall_notice(result: Result, bound: Bound) -> Notice | None:
+def expectation(
+    result: Result, config: RunConfig, trace: StepTrace | None, gpus: Sequence[Gpu]
+) -> tuple[Expected | None, Notice | None]:
+    """Return the range that a run's cards should reach, and a warning if the run is far below that."""
+    card = find_card(gpus[0].name, gpus[0].memory_bytes) if len({gpu.name for gpu in gpus}) == 1 else None
+    if not (trace and card and result.devices):
+        return result.expected, None
+    speeds = speeds_of(card, newest_reports(Path(config.runs_dir)), [gpu.uuid for gpu in gpus])
+    step = trace, config, speeds, result.devices.replicas
+    rate = expected(*step)
+    return rate, shortfall_notice(result, rate, step_time(*step)[1])
+
+
+def shortfall_notice(result: Result, rate: Expected, bound: Bound) -> Notice | None:
     """Return a warning that says where to look, if the run's throughput is far below its expected range."""
-    if (
-        not (result.expected and result.throughput)
-        or result.throughput.examples_per_second >= FAR_BELOW * result.expected.low
-    ):
+    if not result.throughput or result.throughput.examples_per_second >= FAR_BELOW * rate.low:
         return None
     busy = [gpu.utilization_percent for gpu in result.resources.gpus if gpu.utilization_percent is not None]
     if busy and min(busy) >= _BUSY_PERCENT and bound != "host":
@@ -101,4 +111,4 @@ def shortfall_notice(result: Result, bound: Bound) -> Notice | None:
             "Look first at the host, which may launch work too slowly: try a larger batch, then `gpubench hardware`."
         )
     figures = f"{result.throughput.examples_per_second:,.1f} examples/s is far below the estimate for these cards"
-    return Notice("below-expected", f"{figures}, {result.expected.low:,.1f} to {result.expected.high:,.1f}. {where}")
+    return Notice("below-expected", f"{figures}, {rate.low:,.1f} to {rate.high:,.1f}. {where}")

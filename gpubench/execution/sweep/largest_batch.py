@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import structs
 
 from gpubench.analysis.estimate.memory import USABLE_SHARE
-from gpubench.errors import RunError
-from gpubench.execution.fitting import estimated_batch
+from gpubench.engine_specs import ENGINES
+from gpubench.errors import DataError, RunError, UsageError
+from gpubench.execution.fitting import MAX_BATCH, Tracer
 from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.launch.signals import stop_requested
 from gpubench.execution.sweep.plan import plan_of
@@ -16,7 +18,6 @@ from gpubench.execution.sweep.state import SweepCell
 from gpubench.planning import Plan
 from gpubench.result import Result
 
-MAX_BATCH = 2**20
 # Each trial starts a process, so stop once the answer is known to one part in this many.
 RESOLUTION = 64
 _LINEAR_SHARE = 0.8  # of usable memory; on a fuller card cuDNN takes smaller workspaces, so growth is not linear
@@ -56,7 +57,7 @@ def _next_batch(low: int, high: int, guess: int | None) -> int:
 
 def predicted_batch(peaks: dict[int, int], memory_bytes: int) -> int | None:
     """Return the batch that would fill the card, on a line through two trials' peak bytes. None if it is flat."""
-    usable, batches = USABLE_SHARE * memory_bytes, sorted(peaks)
+    usable, batches = USABLE_SHARE * memory_bytes, sorted(filter(peaks.get, peaks))
     if len(batches) < 2 or not usable:
         return None
     first = batches[0]
@@ -67,8 +68,7 @@ def predicted_batch(peaks: dict[int, int], memory_bytes: int) -> int | None:
 
 def largest_batch(cell: SweepCell, plan: Plan, run_trial: Callable[[Plan], Result], say: Callable[[str], None]) -> int:
     """Return the cell's largest batch per replica. Raise RunError if none works, and KeyboardInterrupt for a signal."""
-    fitted: list[int] = []
-    peaks: dict[int, int] = {}
+    peaks: dict[int, int] = {}  # the bytes of each batch that fitted, or 0 if unknown
     failures: dict[int, RunError] = {}
 
     def fits(batch: int) -> bool:
@@ -78,18 +78,19 @@ def largest_batch(cell: SweepCell, plan: Plan, run_trial: Callable[[Plan], Resul
         if result.status == "interrupted" or stop_requested():
             raise KeyboardInterrupt
         if result.error is None or _fitted_anyway(result.error.kind, result.steps):
-            fitted.append(batch)
-            if peak := result.resources.framework_peak_bytes:
-                peaks[batch] = peak
+            peaks[batch] = result.resources.framework_peak_bytes or 0
             return True
         message = f"The trial of batch {batch} failed: {result.error.reason}"  # its log has been deleted
         failures[batch] = RunError(message, kind=result.error.kind)
-        if not fitted and result.error.kind not in _RETRY_SMALLER:
+        if not peaks and result.error.kind not in _RETRY_SMALLER:
             raise failures[batch]
         return False
 
     memory_bytes = min((gpu.memory_bytes or 0 for gpu in plan.gpus), default=0)
-    guess = estimated_batch(plan, memory_bytes, MAX_BATCH)
+    guess = None
+    if "tracing" in ENGINES[plan.config.engine].capabilities:
+        with suppress(DataError, RunError, UsageError):  # not every model can be traced
+            guess = Tracer.of_plan(plan).examples_that_fit(plan.config, plan.devices.replicas, memory_bytes)
     found = search(fits, guess or plan.config.batch_size, lambda: guess or predicted_batch(peaks, memory_bytes))
     if not found:
         raise failures[1]
