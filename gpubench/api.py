@@ -190,11 +190,11 @@ def _fraction(name: str, percent: str | float | None, default: float) -> float:
     return default if percent is None else Percent().convert(percent, click.Option([flag(name)]), None)
 
 
-def _sweep(flags: dict[str, Any], observer: Observer) -> list[Result] | list[dict[str, Any]]:
+def _sweep(flags: dict[str, Any], observer: Observer) -> list[Result] | list[estimate.PlannedRun]:
     dry_run, resume = flags.pop("dry_run", False), "resume" in flags
     sweep, runs_dir = open_sweep(flags, observer.warn)
     if dry_run:
-        return estimate.as_lines(estimate.dry_run(sweep, runs_dir, resume=resume))
+        return estimate.dry_run(sweep, runs_dir, resume=resume)
     outcome = operations.sweep(sweep, runs_dir, observer, resume=resume)
     _pass_on(outcome.signal, outcome.results[0].error if no_cell_had_its_device(outcome.results) else None)
     in_results = {notice.code for result in outcome.results for notice in result.warnings}

@@ -411,7 +411,8 @@ def test_flags_outrank_a_suites_tables_which_outrank_its_top(tmp_path):
     [
         ("", "no settings"),
         ("[[sweep]]\nbatchsize = 1", "sweep 1: Unknown setting 'batchsize'"),
-        ("[[sweeps]]\nsteps = 1", "unknown table [sweeps]"),
+        ("[[sweeps]]\nsteps = 1", "Unknown setting 'sweeps'"),
+        ("[model]\nsteps = 1", "model must be"),
         ("sweep = 3", "[[sweep]]"),
         ("model = []", "empty value"),
         ("steps = [[1]]", "whole number"),
@@ -485,6 +486,13 @@ def test_a_dry_run_estimates_its_time_and_says_from_what(bench):
     assert [run["estimate"] for run in planned("--batch-size 32,64 --seconds 10")] == [
         {"seconds": 21, "basis": basis, "is_lower_bound": False} for basis in ("like-runs", "similar-runs")
     ]
+
+
+@pytest.mark.parametrize(("length", "timed"), [("--seconds 20", 20), ("--seconds 20 --steps 5", 0)])
+def test_without_history_only_a_length_in_seconds_is_known(length, timed):
+    [run] = planned(length)
+    seconds = timed + 5 * START_UP_OVER_IMPORT
+    assert run["estimate"] == {"seconds": seconds, "basis": "start-up", "is_lower_bound": not timed}
 
 
 def test_a_finished_sweep_ends_with_a_command_that_runs_its_best_cell(bench, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from gpubench.analysis.history.series import grouped
 from gpubench.analysis.rates import Estimate, estimate, mean, rates_of, ratio, variance
 from gpubench.metrics import main_metric, metric_value
 from gpubench.options import Thresholds
-from gpubench.result import Batch, Devices, Failure, Result
+from gpubench.result import Failure, Result
 
 # Keys of a cell that are not settings.
 NAME = "name"  # of the suite's table that the cell came from
@@ -31,20 +31,14 @@ class SweepRow:
     runs: list[Result]  # the successful ones
     failures: list[Failure]
     status: Literal["ok", "failed", "unfinished"]  # failed if any repeat did
-    devices: Devices | None
-    batch: Batch | None
+    example: Result  # the newest successful run, or else the newest; it has the cell's settings, devices and batch
     rates: list[float]
     rate: Estimate | None
-    sequence_length: int | None  # if the model reads text
-    mfu: float | None
     ratio: Estimate | None  # to the baseline: the first row of its name that has a rate
     is_baseline: bool
     peak_bytes: int | None  # the host's on the CPU, and the engine's allocator's on GPUs
     metric: str | None  # a key of METRICS
     qualities: list[float]
-    startup_seconds: float | None  # with compiling and warm-up
-    train_seconds: float | None
-    wall_seconds: float | None
 
     @property
     def quality(self) -> float | None:
@@ -52,7 +46,12 @@ class SweepRow:
 
     @property
     def replicas(self) -> int:
-        return self.devices.replicas if self.devices else 1
+        return self.example.devices.replicas if self.example.devices else 1
+
+    def mean_of(self, figure: Callable[[Result], float | None]) -> float | None:
+        """Return the mean over the successful runs that have this figure."""
+        values = _known(self.runs, figure)
+        return mean(values) if values else None
 
 
 def quality_fell(before: SweepRow, after: SweepRow) -> bool:
@@ -72,6 +71,10 @@ def cell_key(cell: Mapping[str, Any] | None, without: Collection[str] = ()) -> s
 def label_of(cell: Mapping[str, Any], without: Collection[str] = ()) -> str:
     """Describe a cell, as in "train, 2 GPUs, batch 64, xla off"."""
     return ", ".join(_word(axis, value) for axis, value in cell.items() if axis not in without)
+
+
+def setup_of(run: Result) -> str:
+    return f"{run.config.get('model', run.mode)} on {run.data.name}"
 
 
 def _word(axis: str, value: Any) -> str:
@@ -110,42 +113,26 @@ def _row(results: Sequence[Result], baseline: SweepRow | None) -> SweepRow:
     qualities = list(filter(math.isfinite, _known(runs, lambda run: metric_value(run.quality, metric))))
     return SweepRow(
         cell=shown.cell or {},
-        label=label_of(shown.cell or {}) or f"{shown.config.get('model', shown.mode)} on {shown.data.name}",
+        label=label_of(shown.cell or {}) or setup_of(shown),
         runs=runs,
         failures=failures,
         status="failed" if failures else "ok" if runs else "unfinished",
-        devices=shown.devices,
-        batch=shown.batch,
+        example=shown,
         rates=rates,
         rate=estimate(rates) if rates else None,
-        sequence_length=shown.sequence_length,
-        mfu=_mean(runs, lambda run: run.throughput.mfu if run.throughput else None),
         ratio=_ratio(baseline, rates, shown.sequence_length) if baseline and rates else None,
         is_baseline=baseline is None and bool(rates),
         peak_bytes=max(peaks, default=None),
         metric=metric if qualities else None,
         qualities=qualities,
-        startup_seconds=_mean(runs, _startup_seconds),
-        train_seconds=_mean(runs, lambda run: run.time.train_seconds),
-        wall_seconds=_mean(runs, lambda run: run.time.wall_seconds),
     )
 
 
 def _ratio(baseline: SweepRow, rates: Sequence[float], length: int | None) -> Estimate:
     """Compare by tokens where both rows have them, since their windows may differ in length."""
-    longer = length / baseline.sequence_length if length and baseline.sequence_length else 1
+    longer = length / base if length and (base := baseline.example.sequence_length) else 1
     return ratio(baseline.rates, rates).times(longer)
-
-
-def _startup_seconds(run: Result) -> float | None:
-    time = run.time
-    return None if time.startup_seconds is None else time.startup_seconds + (time.warmup_seconds or 0)
 
 
 def _known(runs: Sequence[Result], figure: Callable[[Result], Any]) -> list[Any]:
     return [value for run in runs if (value := figure(run)) is not None]
-
-
-def _mean(runs: Sequence[Result], figure: Callable[[Result], float | None]) -> float | None:
-    values = _known(runs, figure)
-    return mean(values) if values else None

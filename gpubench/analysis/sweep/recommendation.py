@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpubench.analysis.history.series import grouped
 from gpubench.analysis.rates import geometric_mean, ratio
-from gpubench.analysis.sweep.cells import CARD, NAME, SweepRow, label_of, quality_fell
+from gpubench.analysis.sweep.cells import CARD, NAME, SweepRow, label_of, quality_fell, setup_of
 from gpubench.metrics import METRICS
 
 
@@ -30,15 +30,14 @@ def recommendations(rows: Sequence[SweepRow]) -> list[Recommendation]:
 
 def _contest(row: SweepRow) -> object:
     """Return what cells must share to compete: the job, how it is scored, the suite's table and the seed."""
-    run = row.runs[0]
+    run = row.example
     axes = [row.cell.get(axis) for axis in (NAME, "seed", "model", "resnet_version", "dataset")]
     return run.mode, run.workload.job, run.config.get("split"), run.config.get("eval_examples"), *axes
 
 
 def _shared_label(rows: Sequence[SweepRow]) -> str:
     shared = {axis: value for axis, value in rows[0].cell.items() if all(row.cell.get(axis) == value for row in rows)}
-    run = rows[0].runs[0]
-    return label_of(shared) or f"{run.config.get('model')} on {run.data.name}"
+    return label_of(shared) or setup_of(rows[0].example)
 
 
 def _recommend(rows: Sequence[SweepRow], label: str) -> Recommendation:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gpubench.analysis.rates import Estimate, mean, ratio
+from gpubench.analysis.rates import Estimate, ratio
 from gpubench.analysis.sweep.cells import SweepRow, cell_key, label_of, quality_fell
 from gpubench.config import Is, settings_where
 from gpubench.metrics import METRICS
-from gpubench.result import Notice
+from gpubench.result import Notice, Result
 
 # Smaller relative differences in work or time are ignored: epochs end on whole batches, and timings vary.
 SAME_WITHIN = 0.05
@@ -44,8 +44,8 @@ def scalings(rows: Sequence[SweepRow]) -> list[Scaling]:
     for axis in settings_where(Is.DEVICES):
         alike: dict[tuple[str, str], list[SweepRow]] = {}
         for row in rows:
-            if axis in row.cell and row.rates and row.devices:
-                alike.setdefault((cell_key(row.cell, [axis]), row.devices.kind), []).append(row)
+            if axis in row.cell and row.rates and row.example.devices:
+                alike.setdefault((cell_key(row.cell, [axis]), row.example.devices.kind), []).append(row)
         for (_, kind), members in alike.items():
             if len({row.replicas for row in members}) > 1:
                 found.append(_scaling(axis, kind, sorted(members, key=lambda row: row.replicas)))
@@ -68,10 +68,11 @@ def _scaling(axis: str, kind: str, rows: Sequence[SweepRow]) -> Scaling:
 
 
 def _held(rows: Sequence[SweepRow]) -> Literal["per-replica", "global", "neither"]:
-    if len({row.batch.per_replica if row.batch else None for row in rows}) == 1:
+    runs = [row.example for row in rows]
+    if len({run.batch and run.batch.per_replica for run in runs}) == 1:
         return "per-replica"
     # Use the requested global batch: the actual one may be rounded down to a multiple of the replicas.
-    asked = {getattr(row.runs[0].workload.batch, "global_", None) or (row.batch and row.batch.global_) for row in rows}
+    asked = {getattr(run.workload.batch, "global_", None) or (run.batch and run.batch.global_) for run in runs}
     return "global" if len(asked) == 1 else "neither"
 
 
@@ -85,7 +86,7 @@ def gaps(rows: Sequence[SweepRow]) -> list[Gap]:
         for synthetic in measured
         if synthetic.cell.get("mode") == "synthetic"
         and {**synthetic.cell, "mode": "train"}.items() <= real.cell.items()
-        and synthetic.batch == real.batch
+        and synthetic.example.batch == real.example.batch
     ]
 
 
@@ -97,12 +98,7 @@ def scaling_notices(series: Sequence[Scaling]) -> Iterator[Notice]:
         for row in (point.row for point in scaling.points if point.row.replicas > first.replicas):
             if quality_fell(first, row):
                 yield _quality_notice(first, row, scaling)
-            if _slower_wall_clock(first, row):
-                yield Notice(
-                    "slower-wall-clock",
-                    f"The same work took {row.wall_seconds:,.1f} s on the wall clock ({row.label}), against "
-                    f"{first.wall_seconds:,.1f} s with fewer replicas ({first.label}).",
-                )
+            yield from _wall_clock_notice(first, row)
 
 
 def _quality_notice(first: SweepRow, row: SweepRow, scaling: Scaling) -> Notice:
@@ -119,14 +115,20 @@ def _quality_notice(first: SweepRow, row: SweepRow, scaling: Scaling) -> Notice:
     )
 
 
-def _slower_wall_clock(first: SweepRow, row: SweepRow) -> bool:
-    """Return whether `row` took more wall-clock time than `first` to train on as many examples."""
-    before, after = _examples_trained(first), _examples_trained(row)
-    if not (before and first.wall_seconds and row.wall_seconds) or abs(after / before - 1) > SAME_WITHIN:
-        return False
-    by_the_clock = (length := row.runs[0].workload.length) and length.seconds
-    return not by_the_clock and row.wall_seconds > first.wall_seconds * (1 + SAME_WITHIN)
+def _wall_clock_notice(first: SweepRow, row: SweepRow) -> Iterator[Notice]:
+    """Warn if `row` took more wall-clock time than `first` to train on as many examples."""
+    first_work, work = (each.mean_of(_examples_trained) for each in (first, row))
+    before, after = (each.mean_of(lambda run: run.time.wall_seconds) for each in (first, row))
+    by_the_clock = (length := row.example.workload.length) and length.seconds
+    if by_the_clock or not (first_work and work and before and after):
+        return
+    if abs(work / first_work - 1) <= SAME_WITHIN and after > before * (1 + SAME_WITHIN):
+        yield Notice(
+            "slower-wall-clock",
+            f"The same work took {after:,.1f} s on the wall clock ({row.label}), against "
+            f"{before:,.1f} s with fewer replicas ({first.label}).",
+        )
 
 
-def _examples_trained(row: SweepRow) -> float:
-    return mean([run.steps or 0 for run in row.runs]) * (row.batch.global_ if row.batch else 0)
+def _examples_trained(run: Result) -> int:
+    return (run.steps or 0) * (run.batch.global_ if run.batch else 0)

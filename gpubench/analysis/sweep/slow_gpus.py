@@ -28,7 +28,7 @@ def cards(rows: Sequence[SweepRow], known: Sequence[Gpu]) -> list[JudgedGpu]:
     placed = []
     for row in rows:
         if uuid := row.cell.get(CARD):
-            gpu = facts.get(uuid) or Gpu(uuid=uuid, name=row.devices.name if row.devices else "")
+            gpu = facts.get(uuid) or Gpu(uuid=uuid, name=row.example.devices.name if row.example.devices else "")
             placed.append((row, gpu, (cell_key(row.cell, [CARD]), gpu.name)))
     return [
         _card(row, gpu, [other.rate.value for other, _, its in placed if its == kind and other.rate])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpubench.analysis.history.series import grouped
 from gpubench.analysis.sweep.cells import NAME, SweepRow, cell_key, rows_of
 from gpubench.analysis.sweep.recommendation import Recommendation, recommendations
 from gpubench.analysis.sweep.scaling import Gap, Scaling, gaps, scaling_notices, scalings
@@ -60,7 +61,7 @@ def _dataset_notices(rows: Sequence[SweepRow]) -> Iterator[Notice]:
     parts: dict[str | None, dict[str, str]] = {}
     for row in rows:
         if row.runs and not row.cell.keys() & {"dataset", "config"}:
-            parts.setdefault(row.cell.get(NAME), {}).setdefault(row.runs[0].data.name, row.label)
+            parts.setdefault(row.cell.get(NAME), {}).setdefault(row.example.data.name, row.label)
     for labels in parts.values():
         if len(labels) > 1:
             used = "; ".join(f"{label} on {dataset}" for dataset, label in labels.items())
@@ -71,9 +72,9 @@ def _xla_notices(rows: Sequence[SweepRow]) -> Iterator[Notice]:
     """Warn if the default turned XLA on for only some of a model's rows, whose differences then include its effect."""
     parts: dict[tuple[object, ...], dict[bool, str]] = {}
     for row in rows:
-        if row.runs and row.devices and "xla" not in row.cell:
-            config = row.runs[0].config
-            alike = row.cell.get(NAME), config.get("model"), config.get("engine"), row.devices.kind
+        if row.runs and row.example.devices and "xla" not in row.cell:
+            config = row.example.config
+            alike = row.cell.get(NAME), config.get("model"), config.get("engine"), row.example.devices.kind
             parts.setdefault(alike, {}).setdefault(bool(config.get("xla")), row.label)
     for labels in parts.values():
         if len(labels) > 1:
@@ -86,11 +87,8 @@ def _xla_notices(rows: Sequence[SweepRow]) -> Iterator[Notice]:
 
 def _run_warnings(rows: Sequence[SweepRow]) -> Iterator[Notice]:
     """Yield the runs' warnings, one for each code, with the message of the first run that gave it."""
-    seen: dict[str, tuple[Notice, dict[str, None]]] = {}
-    for row in rows:
-        for warning in (warning for run in row.runs for warning in run.warnings):
-            seen.setdefault(warning.code, (warning, {}))[1][row.label] = None
-    for warning, labels in seen.values():
-        first, *others = labels
-        more = f" (and {len(others)} more {'row' if len(others) == 1 else 'rows'})" if others else ""
-        yield Notice(warning.code, f"{first}{more}: {warning.message}")
+    warned = [(row.label, warning) for row in rows for run in row.runs for warning in run.warnings]
+    for code, pairs in grouped(warned, lambda pair: pair[1].code).items():
+        (first, warning), others = pairs[0], len(dict(pairs)) - 1
+        more = f" (and {others} more {'row' if others == 1 else 'rows'})" if others else ""
+        yield Notice(code, f"{first}{more}: {warning.message}")

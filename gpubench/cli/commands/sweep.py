@@ -44,7 +44,7 @@ def command(dry_run: bool, as_json: bool, quiet: bool, **flags: Any) -> None:
     sweep, runs_dir = open_sweep(_typed(flags), warn)
     resume = flags["resume"] is not None
     if dry_run:
-        print_plan(estimate.dry_run(sweep, runs_dir, resume=resume), as_json)
+        print_plan(sweep, estimate.dry_run(sweep, runs_dir, resume=resume), as_json)
     else:
         sys.exit(run_and_print(sweep, runs_dir, resume=resume, as_json=as_json, quiet=quiet))
 

@@ -1,24 +1,26 @@
 """Print a sweep's plan, or run it and print its table, and choose the exit code."""
 
-import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import click
+import msgspec
 
 from gpubench import operations
-from gpubench.analysis.sweep.cells import SweepRow, cell_key, label_of
+from gpubench.analysis.history.series import grouped
+from gpubench.analysis.sweep.cells import SweepRow, cell_key
 from gpubench.cli.flags import TWO_WAY
 from gpubench.cli.run_and_print import ROUTINE_NOTICES, Terminal, exit_code
 from gpubench.config import Is, as_flags, settings_where
 from gpubench.errors import EXIT_FAILED, EXIT_GATE, DeviceError
-from gpubench.execution.sweep.estimate import PlannedCell, as_lines
+from gpubench.execution.sweep.estimate import ExpectedTime, PlannedRun
 from gpubench.execution.sweep.runner import no_cell_had_its_device
-from gpubench.execution.sweep.state import LARGEST, Sweep
-from gpubench.report.sections.sweep import print_sweep
-from gpubench.report.style import Section, counted, duration, print_section
+from gpubench.execution.sweep.state import LARGEST, Sweep, SweepCell
+from gpubench.report.sections.sweep import sweep_sections
+from gpubench.report.style import Section, counted, duration, print_line, print_section
 from gpubench.report.terminal.console import say, stderr, stdout, warn
 from gpubench.result import Result
 from gpubench.storage import folders
@@ -31,6 +33,10 @@ _BASES = {
     "similar-runs": "stored runs of the same model and data with other settings, taken to be as fast",
     "start-up": "the length asked for, and the time that the engine took to load just now",
 }
+_UNKNOWABLE = (
+    "It cannot know about downloading and packing data, building and compiling a large model that has not run here, "
+    "the trials of --batch-size max, an early --stop-at, or other work on this machine."
+)
 
 
 class _SweepTerminal(Terminal):
@@ -50,8 +56,12 @@ def run_and_print(sweep: Sweep, runs_dir: Path, *, resume: bool, as_json: bool, 
     outcome = operations.sweep(sweep, runs_dir, _SweepTerminal(as_json, quiet), resume=resume)
     code = _exit_code(outcome)
     if outcome.results and (code or not (quiet or as_json)):
-        command_of = None if outcome.runs_left else lambda row: _command(row, sweep)
-        print_sweep(stderr() if as_json else stdout(), outcome.summary, command_of)
+        console = stderr() if as_json else stdout()
+        summary = replace(outcome.summary, recommendations=[]) if outcome.runs_left else outcome.summary
+        for section in sweep_sections(summary):
+            print_section(console, section)
+        for best in filter(None, (recommendation.best for recommendation in summary.recommendations)):
+            print_line(console, f"  {_command(best, sweep)}")
     else:
         for notice in outcome.summary.notices:
             if not quiet or notice.code not in _HIDDEN_WHEN_QUIET:
@@ -79,63 +89,54 @@ def _command(row: SweepRow, sweep: Sweep) -> str:
     cell = next(cell for cell in sweep.cells if cell_key(cell.axes) == cell_key(row.cell))
     flags = {name: value for name, value in cell.flags.items() if name not in ("repeats", "tag")}
     if flags.get("batch_size") == LARGEST:
-        flags["batch_size"] = row.runs[0].config["batch_size"]
+        flags["batch_size"] = row.example.config["batch_size"]
     implied = {"cache_dir": str(folders.cache_dir()), "seed": None if "config" in flags else 0}
     implied |= {name: False for name in flags if flags[name] is False and name not in TWO_WAY}
-    return (
-        f"gpubench {cell.mode} {as_flags({n: value for n, value in flags.items() if value != implied.get(n)})}".strip()
-    )
+    needed = {name: value for name, value in flags.items() if value != implied.get(name)}
+    return f"gpubench {cell.mode} {as_flags(needed)}".strip()
 
 
-def print_plan(plan: Sequence[PlannedCell], as_json: bool) -> None:
+def print_plan(sweep: Sweep, runs: Sequence[PlannedRun], as_json: bool) -> None:
+    """Print the runs still to do: a line of JSON for each, or a row for each cell."""
     if as_json:
-        for line in as_lines(plan):
-            click.echo(json.dumps(line))
+        for run in runs:
+            click.echo(msgspec.json.encode(run).decode())
         return
-    rows = [(*_plan_row(planned), str(len(planned.repeats)), _time([planned])) for planned in plan]
-    cells = [planned.cell for planned in plan]
-    notes = [f"{label_of(cell.axes) or cell.mode} will fail: {cell.problem}" for cell in cells if cell.problem]
-    title = f"Plan: {counted(len(rows), 'cell')}, {counted(sum(len(planned.repeats) for planned in plan), 'run')}"
+    by_cell = grouped(runs, lambda run: cell_key(run.cell))
+    rows = [_plan_row(cell, by_cell.get(cell_key(cell.axes), [])) for cell in sweep.cells]
+    notes = [f"{cell.label} will fail: {cell.problem}" for cell in sweep.cells if cell.problem]
+    title = f"Plan: {counted(len(rows), 'cell')}, {counted(len(runs), 'run')}"
     print_section(stdout(), Section(title, rows, ("Cell", "Workload", "Batch", "Runs", "Time"), (0, 1), notes))
-    if total := _time(plan, at_least="at least ", about="about "):
-        print_section(stdout(), Section(f"Estimated time: {total}", notes=list(_estimate_notes(plan))))
+    if total := _time(runs, at_least="at least ", about="about "):
+        estimates = [first.estimate for first, *_ in by_cell.values() if first.estimate]
+        print_section(stdout(), Section(f"Estimated time: {total}", notes=[*_bases(estimates), _UNKNOWABLE]))
 
 
-def _plan_row(planned: PlannedCell) -> tuple[str, str, str]:
-    cell = planned.cell
-    label, settings = label_of(cell.axes) or cell.mode, cell.resolved
-    if not settings:
-        return label, "cannot run", ""
+def _plan_row(cell: SweepCell, runs: Sequence[PlannedRun]) -> tuple[str, ...]:
+    if not (settings := cell.resolved):
+        return cell.label, "cannot run", "", str(len(runs)), ""
     lengths = [f"{settings[unit]:g} {unit}" for unit in settings_where(Is.LENGTH) if settings[unit]]
     workload = f"{cell.mode} {settings['model']} on {settings['dataset']}, {' or '.join(lengths)}"
-    batch = f"{settings['batch_size']}/{settings['global_batch_size']}"
-    return label, f"{workload}; {settings['devices']}", LARGEST if cell.flags.get("batch_size") == LARGEST else batch
+    batch = (
+        LARGEST
+        if cell.flags.get("batch_size") == LARGEST
+        else f"{settings['batch_size']}/{settings['global_batch_size']}"
+    )
+    return cell.label, f"{workload}; {settings['devices']}", batch, str(len(runs)), _time(runs)
 
 
-def _time(cells: Sequence[PlannedCell], at_least: str = ">", about: str = "") -> str:
-    durations = [planned.each for planned in cells if planned.each]
-    if not durations:
-        return ""
-    prefix = at_least if any(each.is_lower_bound for each in durations) else about
-    return prefix + duration(sum(len(planned.repeats) * planned.each.seconds for planned in cells if planned.each))
+def _time(runs: Sequence[PlannedRun], at_least: str = ">", about: str = "") -> str:
+    estimates = [run.estimate for run in runs if run.estimate]
+    prefix = at_least if any(each.is_lower_bound for each in estimates) else about
+    return prefix + duration(sum(each.seconds for each in estimates)) if estimates else ""
 
 
-def _estimate_notes(cells: Sequence[PlannedCell]) -> Iterator[str]:
-    """Say what the estimate rests on, and what it cannot know."""
-    timed = [(planned.cell, planned.each) for planned in cells if planned.each]
-    bases = Counter(each.basis for _, each in timed)
-    for basis, count in bases.items():
+def _bases(estimates: Sequence[ExpectedTime]) -> Iterator[str]:
+    """Say what the cells' estimates rest on."""
+    for basis, count in Counter(each.basis for each in estimates).items():
         yield f"For {counted(count, 'cell')} it rests on {_BASES[basis]}."
-    if unknown := sum(each.is_lower_bound and each.basis == "start-up" for _, each in timed):
+    if unknown := sum(each.is_lower_bound and each.basis == "start-up" for each in estimates):
         yield (
             f"It leaves out the training of {counted(unknown, 'cell')}: no stored run shows how long a step takes. "
             "Give --seconds, or run the sweep briefly first."
         )
-    unknowns = {
-        "downloading and packing data": any(cell.mode == "train" for cell, _ in timed),
-        "building, compiling, warming up and scoring a large model that has not run here": "start-up" in bases,
-        "the trials of --batch-size max": any(cell.flags.get("batch_size") == LARGEST for cell, _ in timed),
-        "how soon --stop-at ends a run": any(cell.resolved.get("stop_at") for cell, _ in timed),
-        "other work on this machine": True,
-    }
-    yield f"It cannot know about {'; '.join(text for text, applies in unknowns.items() if applies)}."

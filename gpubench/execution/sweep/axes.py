@@ -113,8 +113,6 @@ def read_suite(reference: str) -> list[Table]:
     parts = [parts] if isinstance(parts, dict) else parts
     if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
         raise UsageError(f"{path}: `sweep` must be tables of settings. Start each with [[sweep]].")
-    if stray := [key for key, value in shared.items() if _is_table(value)]:
-        raise UsageError(f"{path}: unknown table [{stray[0]}]. Start each table of settings with [[sweep]].")
     if not shared and not parts:
         raise UsageError(f"{path} has no settings. A suite lists them at its top, or under [[sweep]].")
     below = parse_table(shared, str(path))
@@ -125,10 +123,6 @@ def read_suite(reference: str) -> list[Table]:
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(f"{path}: two sweeps are named {twice!r}. Give each its own name.")
     return tables or [below]
-
-
-def _is_table(value: Any) -> bool:
-    return any(isinstance(item, dict) for item in (value if isinstance(value, list) else [value]))
 
 
 def overlay(below: Table, above: Table) -> Table:

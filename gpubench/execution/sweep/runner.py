@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from gpubench.analysis.history.series import grouped
-from gpubench.analysis.sweep.cells import cell_key, label_of
+from gpubench.analysis.sweep.cells import cell_key
 from gpubench.errors import DeviceError, GpubenchError, UsageError
 from gpubench.execution.launch.signals import catching, stop_requested
 from gpubench.execution.observer import Observer
@@ -76,13 +76,12 @@ def _run_pending(sweep: Sweep, runs_dir: Path, earlier: list[Result], run: Runne
     observer.sweep_started(sweep.group, len(runs), runs_dir)
     waiting = {position: sweep.cells[position] for position, _ in runs}
     plans = {at: unchanged_plan(cell, runs_dir) for at, cell in waiting.items() if not cell.refusal}
-    given_up = set()
     for number, (position, repeat) in enumerate(runs, 1):
         if stop_requested():
             break
-        if position in given_up:
-            continue
         cell = sweep.cells[position]
+        if any(_is_certain_failure(result) for result in results if result.cell == cell.axes):
+            continue
         try:
             if cell.refusal:
                 raise UsageError(cell.refusal)
@@ -96,13 +95,11 @@ def _run_pending(sweep: Sweep, runs_dir: Path, earlier: list[Result], run: Runne
         else:
             if repeat == 0:
                 _prepare_data(plans[position], observer)
-            title = f"{number}/{len(runs)}: {label_of(cell.axes) or cell.mode}"
+            title = f"{number}/{len(runs)}: {cell.label}"
             title += f", repeat {repeat + 1} of {cell.repeats}" if cell.repeats > 1 else ""
             result = run(plans[position], observer, group=sweep.group, cell=cell.axes, repeat=repeat, title=title)
         results.append(result)
         observer.finished(result)
-        if _is_certain_failure(result):
-            given_up.add(position)
     return results
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from gpubench.analysis.sweep.cells import label_of
 from gpubench.config import check_setting
 from gpubench.storage.atomic import write_record
 from gpubench.storage.locks_and_space import sole_owner
@@ -34,6 +35,10 @@ class SweepCell(Struct, frozen=True, kw_only=True):
     def seed(self) -> int:
         """The first repeat's seed. Repeat i uses seed + i, which is how stored runs are matched to repeats."""
         return int(check_setting("seed", self.flags.get("seed", 0)))
+
+    @property
+    def label(self) -> str:
+        return label_of(self.axes) or self.mode
 
     @property
     def problem(self) -> str | None:

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import Console
-
 from gpubench.analysis.rates import Estimate
-from gpubench.analysis.sweep.cells import CARD, SweepRow, label_of
+from gpubench.analysis.sweep.cells import CARD, SweepRow, label_of, setup_of
 from gpubench.analysis.sweep.recommendation import Recommendation
 from gpubench.analysis.sweep.scaling import Gap, Scaling
 from gpubench.analysis.sweep.slow_gpus import JudgedGpu
@@ -14,60 +12,48 @@ from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.quality import is_partial
 from gpubench.report.style import MISSING, Headline, Section, counted, duration, number, percent, score, size, span
-from gpubench.result import Batch
+from gpubench.result import Batch, Result
 
 _HELD = {
     "per-replica": "The per-replica batch is held, so the global batch grows with the replicas.",
     "global": "The global batch is held, so each replica's share shrinks.",
     "neither": "Neither the per-replica nor the global batch is held.",
 }
-
-
-def print_sweep(console: Console, summary: SweepSummary, command_of: Callable[[SweepRow], str] | None = None) -> None:
-    """Print a sweep. With `command_of`, end with its recommendations, each with the command that runs that cell."""
-    for section in _findings(summary):
-        style.print_section(console, section)
-    if command_of is None:
-        return
-    for recommendation in summary.recommendations:
-        style.print_section(console, _recommendation(recommendation))
-        if recommendation.best:
-            style.print_line(console, f"  {command_of(recommendation.best)}")
-            if recommendation is not summary.recommendations[-1]:
-                console.print()
+_TIMES: dict[str, Callable[[Result], float | None]] = {
+    "Start-up": lambda run: run.time.startup_seconds and run.time.startup_seconds + (run.time.warmup_seconds or 0),
+    "Training": lambda run: run.time.train_seconds,
+    "Wall clock": lambda run: run.time.wall_seconds,
+}
 
 
 def sweep_sections(summary: SweepSummary) -> list[Section]:
-    """Return all of a sweep's sections."""
-    return [*_findings(summary), *map(_recommendation, summary.recommendations)]
-
-
-def _findings(summary: SweepSummary) -> list[Section]:
-    sections = [_cells(summary), *map(_scaling, summary.scaling)]
-    if summary.gaps:
-        sections.append(_gaps(summary.gaps))
-    if summary.cards:
-        sections += [_card_rates(summary.cards), _card_facts(summary.cards)]
+    """Return the sections that have something to show. The recommendations come last."""
     reasons = [(row.label, failure.message) for row in summary.rows for failure in dict.fromkeys(row.failures)]
-    if reasons:
-        sections.append(Section("Failures", reasons))
-    if summary.notices:
-        sections.append(Section("Notices", [(notice.code, notice.message) for notice in summary.notices]))
-    return sections
+    sections = [
+        _cells(summary),
+        *map(_scaling, summary.scaling),
+        _gaps(summary.gaps),
+        _card_rates(summary.cards),
+        _card_facts(summary.cards),
+        Section("Failures", reasons),
+        Section("Notices", [(notice.code, notice.message) for notice in summary.notices]),
+        *map(_recommendation, summary.recommendations),
+    ]
+    return [section for section in sections if section.rows]
 
 
 def cell_rates(summary: SweepSummary) -> tuple[str, list[tuple[str, Estimate]]]:
     """Return a unit, and each measured cell's label and throughput: in tokens if every cell reads text."""
     measured = [(row, row.rate) for row in summary.rows if row.rate]
-    if all(row.sequence_length for row, _ in measured):
-        return "tokens/s", [(row.label, rate.times(row.sequence_length or 1)) for row, rate in measured]
+    if all(row.example.sequence_length for row, _ in measured):
+        return "tokens/s", [(row.label, rate.times(row.example.sequence_length or 1)) for row, rate in measured]
     return "examples/s", [(row.label, rate) for row, rate in measured]
 
 
 def _cells(summary: SweepSummary) -> Section:
     rows = summary.rows
     repeats = max((len(row.runs) for row in rows), default=0)
-    in_tokens = {bool(row.sequence_length) for row in rows if row.rate} == {True}
+    in_tokens = {bool(row.example.sequence_length) for row in rows if row.rate} == {True}
     cells = [_cell(row, repeats, in_tokens=in_tokens) for row in rows]
     return style.table(f"Sweep {summary.group}", cells, notes=list(_legend(rows, repeats)))
 
@@ -77,15 +63,16 @@ def _cell(row: SweepRow, repeats: int, *, in_tokens: bool) -> dict[str, str | No
     if row.failures:
         kinds = ", ".join(dict.fromkeys(failure.kind for failure in row.failures))
         remarks.append(f"{len(row.failures)} failed: {kinds}" if row.runs else kinds)
-    rate, tokens, unmeasured = row.rate, row.sequence_length, MISSING if row.status == "ok" else row.status
+    rate, tokens, unmeasured = row.rate, row.example.sequence_length, MISSING if row.status == "ok" else row.status
+    mfu = row.mean_of(lambda run: run.throughput.mfu if run.throughput else None)
     return {
         "Cell": f"{row.label} ({'; '.join(remarks)})" if remarks else row.label,
-        "Batch": _batch(row.batch),
+        "Batch": _batch(row.example.batch),
         "Examples/s": None if in_tokens else number(rate.value) if rate else unmeasured,
         "Tokens/s": number(rate.value * tokens) if rate and tokens else unmeasured if in_tokens else None,
         "Noise": _noise(rate) if rate else "",
         "Ratio": "base" if row.is_baseline else _ratio(row.ratio) if rate else "",
-        "MFU": None if row.mfu is None else percent(row.mfu),
+        "MFU": None if mfu is None else percent(mfu),
         "Memory": size(row.peak_bytes) if rate else "",
         "Quality": score(row.quality) + ("*" if _is_partial(row) else "") if row.metric else None,
     }
@@ -115,13 +102,13 @@ def _is_partial(row: SweepRow) -> bool:
 
 
 def _legend(rows: Sequence[SweepRow], repeats: int) -> Iterator[str]:
-    measured = [row for row in rows if row.rate]
-    devices = {row.devices.name: row.devices.kind for row in measured if row.devices}
-    if not measured:
+    runs = [row.example for row in rows if row.rate]
+    if not runs:
         return
-    setups = {f"{row.runs[0].config.get('model')} on {row.runs[0].data.name}" for row in measured}
-    modes = {row.runs[0].mode for row in measured}
-    shared = [each for values in (modes, setups) if len(values) == 1 for each in values]
+    devices = dict.fromkeys(run.devices.name for run in runs if run.devices)
+    shared = [
+        each for values in ({run.mode for run in runs}, set(map(setup_of, runs))) if len(values) == 1 for each in values
+    ]
     yield "; ".join([*shared, *devices]) + "."
     yield "Batch is per replica/global."
     if repeats > 1:
@@ -130,9 +117,7 @@ def _legend(rows: Sequence[SweepRow], repeats: int) -> Iterator[str]:
         yield "Noise cannot be told from one repeat."
     if any(row.ratio for row in rows):
         yield "Ratios are to the base row above; ~ marks one that noise could explain."
-    kinds = {"cpu": "the host's on the CPU", "gpu": "the engine's on the fullest GPU"}
-    used = [text for kind, text in kinds.items() if kind in devices.values()]
-    yield f"Memory is the peak: {', '.join(used)}."
+    yield "Memory is the peak: the host's on the CPU, else the engine's on the fullest GPU."
     names = {"accuracy": "accuracy", "mean_auc": "mean AUC for multi-label data", "loss": "loss (lower is better)"}
     if metrics := [text for metric, text in names.items() if any(row.metric == metric for row in rows)]:
         partial = "; * marks a partial score" if any(map(_is_partial, rows)) else ""
@@ -163,15 +148,15 @@ def _scaling(scaling: Scaling) -> Section:
     rows = [
         (
             label_of({scaling.axis: point.row.cell[scaling.axis]}),
-            _batch(point.row.batch),
+            _batch(point.row.example.batch),
             "base" if point is scaling.points[0] else _ratio(point.speed_up),
             percent(point.efficiency, digits=0),
-            *map(duration, (point.row.startup_seconds, point.row.train_seconds, point.row.wall_seconds)),
+            *(duration(point.row.mean_of(seconds)) for seconds in _TIMES.values()),
         )
         for point in scaling.points
     ]
     title = "Overhead of replicas on one CPU" if scaling.shared_cpu else "Scaling"
-    headers = ("Devices", "Batch", "Speed-up", "Efficiency", "Start-up", "Training", "Wall clock")
+    headers = ("Devices", "Batch", "Speed-up", "Efficiency", *_TIMES)
     notes = [_HELD[scaling.held], "Start-up includes the warm-up and any compiling."]
     return Section(f"{title}: {scaling.label}" if scaling.label else title, rows, headers, notes=notes)
 

@@ -9,7 +9,8 @@ from rich.console import Console
 
 from gpubench.analysis.sweep.summary import summarise
 from gpubench.machine_info import Gpu, GpuUsage, Machine, Resources
-from gpubench.report.sections.sweep import print_sweep
+from gpubench.report.sections.sweep import sweep_sections
+from gpubench.report.style import print_section
 from gpubench.result import Batch, DataInfo, Devices, Failure, Gate, ModelInfo, Notice, Quality, Throughput, Times
 from tests.made_up import WORKLOAD, made_up_result
 
@@ -38,7 +39,8 @@ def codes(results):
 
 def shown(results):
     console = Console(file=io.StringIO(), width=80)
-    print_sweep(console, summarise(results))
+    for section in sweep_sections(summarise(results)):
+        print_section(console, section)
     text = console.file.getvalue()
     assert max(map(len, text.splitlines())) <= 80
     return text

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench.analysis.sweep import duration
-from gpubench.analysis.sweep.duration import ExpectedTime, from_start_up
 from gpubench.config import RunConfig
+from gpubench.execution.sweep import estimate
+from gpubench.execution.sweep.estimate import ExpectedTime
 from gpubench.result import DataInfo, Devices, Examples, Throughput, Times
 from tests.made_up import WORKLOAD, made_up_result
 
@@ -14,7 +14,7 @@ CPU = Devices(kind="cpu", name="Test CPU")
 
 
 def from_history(config, devices, history):
-    return duration.from_history(config, made_up_result().workload, devices, history)
+    return estimate.from_history(config, made_up_result().workload, devices, history)
 
 
 def config(**changes):
@@ -59,11 +59,6 @@ def test_the_nearest_runs_count_and_one_disturbed_run_does_not():
 )
 def test_another_engine_model_or_device_predicts_nothing(other):
     assert from_history(config(steps=50), CPU, [stored(**other)]) is None
-
-
-def test_without_history_only_a_length_in_seconds_is_known():
-    assert from_start_up(config(seconds=20), 4) == ExpectedTime(24, "start-up")
-    assert from_start_up(config(seconds=20, steps=5), 4) == ExpectedTime(4, "start-up", is_lower_bound=True)
 
 
 @given(st.floats(0.01, 1e4), st.floats(1, 100))
