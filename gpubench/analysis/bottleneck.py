@@ -15,6 +15,7 @@ from gpubench.analysis.operation_shares import Share, shares
 from gpubench.analysis.rates import t_quantile
 from gpubench.analysis.slow_rank import slow_rank_notice, slowest
 from gpubench.result import Batch, Notice, RankWork
+from gpubench.script_result import Verdict
 
 # Waiting or communication is the bottleneck from this share of the step on: removing it would gain 1.25x.
 BOUND_SHARE = 0.20
@@ -22,8 +23,6 @@ BOUND_SHARE = 0.20
 CONFIDENCE = 0.95
 # Five rounds all fall on one given side of the median 1 time in 32, so their range meets that confidence.
 UNANIMOUS_ROUNDS = 5
-
-Verdict = Literal["input-bound", "compute-bound", "communication-bound", "inconclusive"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +47,10 @@ class Measurements:
     operation_seconds: Mapping[str, float] = field(default_factory=dict)  # in a traced step of compute alone, by name
     config: Mapping[str, Any] = field(default_factory=dict)
     facts: JobFacts = field(default_factory=JobFacts)
+
+    @property
+    def per_replica(self) -> int:
+        return self.global_batch // self.replicas
 
 
 class Rate(Struct, frozen=True, kw_only=True):
@@ -85,7 +88,7 @@ class Flops(Struct, frozen=True, kw_only=True):
 
 class Diagnosis(Struct, frozen=True, kw_only=True):
     format: int = 1
-    verdict: Verdict
+    verdict: Verdict  # never `host-bound`, which is for a script's own Python
     reason: str
     max_gain: float | None  # the rate with free input or communication, if that is the limit, over the rate now
     suggestions: list[Suggestion]
@@ -125,24 +128,19 @@ def diagnose(measurements: Measurements) -> Diagnosis:
         input_busy_cores=busy_cores,
         device_kind=measurements.device_kind,
         replicas=measurements.replicas,
-        batch=Batch(per_replica=_per_replica(measurements), global_=measurements.global_batch),
+        batch=Batch(per_replica=measurements.per_replica, global_=measurements.global_batch),
         warnings=list(_warnings(verdict, step, measurements, busy_cores)),
         config=dict(measurements.config),
     )
 
 
-def _per_replica(measured: Measurements) -> int:
-    return measured.global_batch // measured.replicas
-
-
 def _rates(measured: Measurements) -> dict[str, Rate]:
-    names = ["input_alone", "compute_alone", "together"] + (["one_replica"] if measured.one_replica else [])
     rates = {}
-    for name in names:
-        rounds = list(getattr(measured, name))
-        examples = _per_replica(measured) if name == "one_replica" else measured.global_batch
-        seconds = fmean(rounds)
-        rates[name] = Rate(examples_per_second=examples / seconds, step_seconds=seconds, rounds=rounds)
+    for name in ("input_alone", "compute_alone", "together", "one_replica"):
+        if rounds := getattr(measured, name):
+            examples = measured.per_replica if name == "one_replica" else measured.global_batch
+            seconds = fmean(rounds)
+            rates[name] = Rate(examples_per_second=examples / seconds, step_seconds=seconds, rounds=list(rounds))
     return rates
 
 
@@ -233,11 +231,11 @@ def _suggestions(
         yield from advice.for_input(measured.config, measured.facts, measured.cores, busy_cores)
     elif verdict == "communication-bound":
         yield from advice.for_communication(
-            measured.config, _per_replica(measured), measured.replicas, measured.shared_cpu
+            measured.config, measured.per_replica, measured.replicas, measured.shared_cpu
         )
     elif verdict == "compute-bound":
         on_gpu = measured.device_kind == "gpu"
-        yield from advice.for_compute(measured.config, measured.facts, _per_replica(measured), on_gpu, operations)
+        yield from advice.for_compute(measured.config, measured.facts, measured.per_replica, on_gpu, operations)
     elif seconds := measured.config.get("seconds"):
         # A round has at least two steps, so a slow model was already measured for longer than was asked.
         seconds = max(seconds, round(2 * sum(measured.together)))

@@ -41,7 +41,7 @@ class Link:
 
     def ask_to_leave(self) -> None:
         """Say that this process is about to exit, and wait until the command has stopped the wrappers around it."""
-        self.send("leaving")
+        self.send("facts", leaving=True)
         self.flush()
         with self._lock, suppress(OSError):
             self._socket.settimeout(_ANSWER_SECONDS)

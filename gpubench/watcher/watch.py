@@ -111,7 +111,7 @@ class Watch:
     def send_start_up(self) -> None:
         """Report all samples so far while there is no step, since there may never be one."""
         if not (self.steps or self.is_loader_worker):
-            self.link.send("start-up", samples=listed(self.stretch.samples))
+            self.link.send("facts", start_up_samples=listed(self.stretch.samples))
 
     def stop(self) -> None:
         """End the script, as `sys.exit` would. Call it between steps, where no checkpoint is half written."""

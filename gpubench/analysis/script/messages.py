@@ -33,6 +33,8 @@ class Facts(Struct, tag_field="kind", tag="facts", kw_only=True):
     input_hidden: bool = False  # Keras fetches the batches inside its compiled step
     loader: Loader | None = None
     waits: list[Place] = []  # the lines that wait for the GPU in most steps
+    start_up_samples: list[Sample] = []  # all so far, until it takes a step
+    leaving: bool = False  # it has taken its last step, and exits when its connection is closed
     fault: str | None = None  # why the watcher gave up
 
 
@@ -64,14 +66,4 @@ class Batches(Struct, tag_field="kind", tag="batches", kw_only=True):
     samples: list[Sample]
 
 
-class StartUp(Struct, tag_field="kind", tag="start-up"):
-    """All samples so far of a process that has taken no step."""
-
-    samples: list[Sample]
-
-
-class Leaving(Struct, tag_field="kind", tag="leaving"):
-    """The process has taken its last step, and exits when its connection is closed."""
-
-
-Message = Facts | Step | Batches | StartUp | Leaving
+Message = Facts | Step | Batches

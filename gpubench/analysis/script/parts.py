@@ -4,19 +4,22 @@ Hooks time the parts exactly. Samples of the stack only divide a part: the time 
 collectives, making a batch and the rest, and each part among lines.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from gpubench.analysis.script.messages import Place, Sample
-from gpubench.analysis.script.totals import Key, Sums, WatchedProcess
+from gpubench.analysis.script.totals import WatchedProcess
 from gpubench.script_result import PARTS, PASSES, Line, Shares
 
 MOST_LINES = 10
 LEAST_LINE_SHARE = 0.005
 
+_Key = TypeVar("_Key")
 _LineKey = tuple[Place, str, bool]  # a line, the part, and whether it ran in a loader's worker
 
 
-def _fractions(weights: Mapping[Key, float]) -> dict[Key, float]:
+def _fractions(weights: Mapping[_Key, float]) -> dict[_Key, float]:
     total = sum(weights.values())
     return {key: weight / total for key, weight in weights.items()} if total > 0 else {}
 
@@ -38,7 +41,8 @@ def _division(process: WatchedProcess, hooked: str) -> dict[tuple[str, Place | N
 
 def shares_of(process: WatchedProcess, seconds: Mapping[str, float] | None = None) -> Shares:
     """Return the shares of the process's timed steps, or of `seconds` of them."""
-    shares = Sums[str](_fractions({part: max(0.0, each) for part, each in (seconds or process.timed.parts).items()}))
+    parts = {part: max(0.0, each) for part, each in (seconds or process.timed.parts).items()}
+    shares = defaultdict(float, _fractions(parts))
     between_hooks = shares.pop("other", 0.0)
     for (likely, _), fraction in _division(process, "other").items():
         shares[likely] += between_hooks * fraction
@@ -55,7 +59,7 @@ def mean_shares(processes: list[WatchedProcess]) -> Shares:
 
 def lines_of(processes: list[WatchedProcess]) -> list[Line]:
     """Return the user's lines that take the most time in these ranks, and any that wait for the GPU."""
-    shares: Sums[_LineKey] = Sums()
+    shares: dict[_LineKey, float] = defaultdict(float)
     for process in processes:
         in_workers = _fractions(process.worker_samples)
         for hooked, share in _fractions(process.timed.parts).items():
@@ -74,16 +78,16 @@ def own_python_share(process: WatchedProcess, place: Place) -> float:
 
 def start_up_lines(samples: Iterable[Sample]) -> list[Line]:
     """Return the lines of a script that took no step, with their shares of its whole time."""
-    seconds: Sums[tuple[Place | None, str]] = Sums()
+    seconds: dict[tuple[Place | None, str], float] = defaultdict(float)
     for _, part, place, each in samples:
         seconds[place, part] += each
     shares = {(place, part, False): share for (place, part), share in _fractions(seconds).items() if place}
-    return _largest(Sums(shares), set())
+    return _largest(shares, set())
 
 
-def _largest(shares: Sums[_LineKey], waits: set[Place]) -> list[Line]:
-    totals, main = Sums[Place](dict.fromkeys(waits, 0.0)), dict.fromkeys(waits, ("other", False))
-    for (place, part, in_worker), share in reversed(shares.largest_first()):
+def _largest(shares: Mapping[_LineKey, float], waits: set[Place]) -> list[Line]:
+    totals, main = defaultdict(float, dict.fromkeys(waits, 0.0)), dict.fromkeys(waits, ("other", False))
+    for (place, part, in_worker), share in sorted(shares.items(), key=lambda item: item[1]):
         totals[place] += share
         main[place] = part, in_worker
     return [
@@ -96,6 +100,6 @@ def _largest(shares: Sums[_LineKey], waits: set[Place]) -> list[Line]:
             in_loader_worker=main[place][1],
             waits_for_gpu=place in waits,
         )
-        for position, (place, share) in enumerate(totals.largest_first())
+        for position, (place, share) in enumerate(sorted(totals.items(), key=lambda item: -item[1]))
         if place in waits or (position < MOST_LINES and share >= LEAST_LINE_SHARE)
     ]

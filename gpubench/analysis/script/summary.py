@@ -32,7 +32,7 @@ def diagnosed(result: Result, processes: Sequence[WatchedProcess]) -> Result:
     result = structs.replace(result, warnings=[*result.warnings, *_notices(processes, ranks)])
     if not ranks or not all(rank.timed.steps for rank in ranks):
         busiest = max(processes, key=lambda each: each.start_up_seconds_in_users_lines, default=None)
-        lines = start_up_lines(busiest.start_up_samples if busiest else [])
+        lines = start_up_lines(busiest.facts.start_up_samples if busiest else [])
         script = _script(result, lines=lines, reason="No training step was timed.")
         return structs.replace(result, steps=ranks[0].steps if ranks else 0, script=script)
     return _with_diagnosis(_with_throughput(result, ranks), ranks)
@@ -133,29 +133,19 @@ def _with_model_rates(
 def _with_diagnosis(result: Result, ranks: list[WatchedProcess]) -> Result:
     slow, lag = slowest_rank(ranks) or (None, None)
     limiting = [slow] if slow else ranks
-    shares, lines = mean_shares(limiting), lines_of(limiting)
+    shares = mean_shares(limiting)
     busy = [gpu.utilization_percent / 100 for gpu in result.resources.gpus if gpu.utilization_percent is not None]
     gpu_busy = fmean(busy) if busy and len(ranks) == 1 else None  # a rank that waits for others looks busy too
     verdict, reason = verdict_of(shares, min(rank.timed.steps for rank in ranks), gpu_busy)
     if verdict == "compute-bound" and ranks[0].facts.input_hidden and gpu_busy is None:
         reason += " That includes any wait for input, which steps_per_execution or a strategy hides."
-    seen = advice.Seen(
-        process=limiting[0],
-        shares=shares,
-        lines=lines,
-        cores_per_rank=max(1, (result.machine.cores or 1) // len(ranks)),
-        host_cpu_percent=result.resources.host_cpu_percent,
-        card=result.devices.name if result.devices and result.devices.kind == "gpu" else None,
-        gpu_busy=gpu_busy,
-        lag=lag,
-    )
     script = _script(
         result,
         verdict=verdict,
         reason=f"Rank {slow.facts.rank} holds the others back. {reason}" if slow else reason,
         step_seconds=ranks[0].timed.seconds / ranks[0].timed.steps,
         shares=shares,
-        lines=lines,
+        lines=lines_of(limiting),
         periods=[
             Period(seconds=block.seconds, steps=block.steps, shares=shares_of(limiting[0], block.parts))
             for block in limiting[0].blocks
@@ -170,6 +160,7 @@ def _with_diagnosis(result: Result, ranks: list[WatchedProcess]) -> Result:
             for rank in ranks
         ],
         slowest_rank=slow.facts.rank if slow else None,
-        suggestions=[] if verdict == "inconclusive" else advice.suggestions(seen),
     )
+    if verdict != "inconclusive":
+        script = structs.replace(script, suggestions=advice.suggestions(result, script, limiting[0], gpu_busy, lag))
     return structs.replace(result, script=script)

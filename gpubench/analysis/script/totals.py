@@ -1,31 +1,14 @@
 """Add up one process's steps, in bounded memory however long it runs."""
 
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from gpubench.analysis.script.messages import Batches, Facts, Place, Sample, Step
+from gpubench.analysis.script.messages import Batches, Facts, Place, Step
 from gpubench.result import Block
 
 WARMUP_STEPS = 10
 BLOCK_SECONDS = 0.25
 MOST_BLOCKS = 128
-
-Key = TypeVar("Key")
-
-
-class Sums(dict[Key, float]):
-    """Sums of floats by key, as a Counter has of integers."""
-
-    def __missing__(self, key: Key) -> float:
-        return 0.0
-
-    def add(self, amounts: Mapping[Key, float]) -> None:
-        for key, amount in amounts.items():
-            self[key] += amount
-
-    def largest_first(self) -> list[tuple[Key, float]]:
-        return sorted(self.items(), key=lambda item: -item[1])
 
 
 @dataclass
@@ -36,7 +19,7 @@ class Totals:
     steps: int = 0
     examples: int = 0
     tokens: int = 0
-    parts: Sums[str] = field(default_factory=Sums)  # seconds
+    parts: dict[str, float] = field(default_factory=dict)  # seconds
 
     @property
     def seconds(self) -> float:
@@ -46,7 +29,8 @@ class Totals:
         self.steps += other.steps
         self.examples += other.examples
         self.tokens += other.tokens
-        self.parts.add(other.parts)
+        for part, seconds in other.parts.items():
+            self.parts[part] = self.parts.get(part, 0.0) + seconds
 
     def block(self, scale: float) -> Block:
         examples = round(self.examples * scale)
@@ -58,8 +42,7 @@ class WatchedProcess:
 
     def __init__(self, warmup_steps: int | None) -> None:
         self.facts = Facts()
-        self.start_up_samples: list[Sample] = []
-        self.worker_samples: Sums[Place | None] = Sums()
+        self.worker_samples: dict[Place | None, float] = defaultdict(float)
         self.batch_seconds = self.batch_cpu_seconds = 0.0
         self.counted: list[Step] = []  # the steps that came with FLOPs, or with the reason for none
         # The steps so far, while there are so few that `finish` may have to shorten the default warm-up.
@@ -71,10 +54,10 @@ class WatchedProcess:
         self.steps = 0
         self.timed = Totals()
         self.blocks: list[Totals] = []
-        self.samples: Sums[tuple[str, str, Place | None]] = Sums()  # in the timed steps
+        self.samples: dict[tuple[str, str, Place | None], float] = defaultdict(float)  # in the timed steps
         self.busy_squares = 0.0  # of each timed step's seconds outside communication
         self.timed_span: tuple[float, float] | None = None  # Unix seconds
-        self.left_out: Sums[str] = Sums()  # seconds of `start-up`, `warm-up` and `pause`
+        self.left_out: dict[str, float] = defaultdict(float)  # seconds of `start-up`, `warm-up` and `pause`
         self.uncounted: str | None = None
         self.has_tokens = True
         self.shapes: set[tuple[int, ...]] = set()
@@ -82,7 +65,7 @@ class WatchedProcess:
     @property
     def start_up_seconds_in_users_lines(self) -> float:
         """Return 0 for a launcher such as torchrun, which runs no line of the user's."""
-        return sum(seconds for _, _, place, seconds in self.start_up_samples if place)
+        return sum(seconds for _, _, place, seconds in self.facts.start_up_samples if place)
 
     def add_step(self, step: Step, *, paused: bool = False) -> None:
         if step.flops is not None or step.flops_unknown:
@@ -108,7 +91,7 @@ class WatchedProcess:
         self.steps += step.steps
 
     def _time(self, step: Step, number: int) -> None:
-        totals = Totals(number, step.steps, step.examples or 0, step.tokens or 0, Sums(step.parts))
+        totals = Totals(number, step.steps, step.examples or 0, step.tokens or 0, dict(step.parts))
         self.timed.add(totals)
         self._add_to_blocks(totals)
         for hooked, likely, place, seconds in step.samples:

@@ -8,10 +8,6 @@ from gpubench.result import RankWork
 from gpubench.script_result import PASSES, Shares, Verdict
 
 
-def host_share(shares: Shares) -> float:
-    return shares["other"] + shares["checkpoint"]
-
-
 def compute_share(shares: Shares) -> float:
     return sum(shares.get(part, 0) for part in (*PASSES, "compute"))
 
@@ -24,13 +20,15 @@ def _work_of(process: WatchedProcess) -> RankWork:
         steps=steps,
         step_seconds=seconds / steps,
         work_seconds=seconds / steps * (1 - shares_of(process)["communication"]),
-        error_seconds=standard_error(steps, seconds - process.timed.parts["communication"], process.busy_squares),
+        error_seconds=standard_error(
+            steps, seconds - process.timed.parts.get("communication", 0), process.busy_squares
+        ),
     )
 
 
 def slowest_rank(ranks: list[WatchedProcess]) -> tuple[WatchedProcess, float] | None:
     """Return the rank that the others wait for, if any, and the share of a step that they wait."""
-    if not all(rank.timed.steps for rank in ranks) or not (found := slowest([_work_of(rank) for rank in ranks])):
+    if not (found := slowest([_work_of(rank) for rank in ranks])):
         return None
     return next(rank for rank in ranks if rank.facts.rank == found[0].rank), found[1]
 
@@ -41,15 +39,16 @@ def verdict_of(shares: Shares, steps: int, gpu_busy: float | None) -> tuple[Verd
         return "inconclusive", f"Fewer than {LEAST_STEPS} steps were timed."
     # The script's own lines may launch kernels too, as in augmentation. Those make no GPU wait for the host.
     idle = 1.0 if gpu_busy is None else 1 - gpu_busy
+    host = shares["other"] + shares["checkpoint"]
     suspects: list[tuple[float, Verdict, str]] = [
         (min(shares["input"], idle), "input-bound", "Waiting for input"),
-        (min(host_share(shares), idle), "host-bound", "The script's own Python"),
+        (min(host, idle), "host-bound", "The script's own Python"),
         (shares["communication"], "communication-bound", "Communication"),
     ]
     share, verdict, name = max(suspects)
     if share >= BOUND_SHARE:
         return verdict, f"{name} takes {share:.0%} of a step."
-    if gpu_busy is not None and max(shares["input"], host_share(shares)) >= BOUND_SHARE:
+    if gpu_busy is not None and max(shares["input"], host) >= BOUND_SHARE:
         return "compute-bound", f"The GPU is busy for {gpu_busy:.0%} of the time."
     evaluation = f", and evaluation {shares['evaluation']:.0%}" if shares["evaluation"] >= 0.005 else ""
     return "compute-bound", f"Compute takes {compute_share(shares):.0%} of a step{evaluation}."

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from gpubench.analysis.script.messages import Batches, Facts, Leaving, Message, StartUp, Step
+from gpubench.analysis.script.messages import Batches, Facts, Message, Step
 from gpubench.analysis.script.totals import WatchedProcess
 
 _PAUSE_SECONDS = 3.0  # if this process stood still for so long, the job was suspended with it
@@ -71,16 +71,14 @@ class Listener:
         if isinstance(message, Facts):
             for name in msgspec.json.decode(line).keys() - {"kind"}:
                 setattr(process.facts, name, getattr(message, name))
+            if message.leaving:
+                self.leaving.append(link)
         elif isinstance(message, Step):
             paused = any(start < message.ended and message.began < end for start, end in self._pauses)
             process.add_step(message, paused=paused)
         elif isinstance(message, Batches):
             connection.trainer = connection.trainer or (self._parent_of(process) if message.in_worker else process)
             connection.trainer.add_batches(message)
-        elif isinstance(message, StartUp):
-            process.start_up_samples = message.samples
-        elif isinstance(message, Leaving):
-            self.leaving.append(link)
 
     def _parent_of(self, worker: WatchedProcess) -> WatchedProcess:
         """Return the nearest ancestor that trains, or else the parent: a fork server may stand between the two."""

@@ -6,11 +6,7 @@ from gpubench.report import style
 from gpubench.report.style import Section
 from gpubench.script_result import Line, Script
 
-PART_NAMES = {"other": "The script's own Python", "checkpoint": "Checkpoints", "input": "Waiting for input"}
-
-
-def part_name(part: str) -> str:
-    return PART_NAMES.get(part, part.capitalize())
+_PART_NAMES = {"other": "The script's own Python", "checkpoint": "Checkpoints", "input": "Waiting for input"}
 
 
 def script_sections(script: Script) -> list[Section]:
@@ -28,7 +24,7 @@ def script_sections(script: Script) -> list[Section]:
 def _parts(script: Script) -> Section:
     step = script.step_seconds or 0
     rows = [
-        (part_name(part), style.duration(share * step), style.percent(share, digits=0))
+        (_PART_NAMES.get(part, part.capitalize()), style.duration(share * step), style.percent(share, digits=0))
         for part, share in script.shares.items()
         if share >= 0.005
     ]

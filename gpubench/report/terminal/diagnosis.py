@@ -24,10 +24,6 @@ _MEASUREMENTS = {
 }
 _KINDS_SHOWN = 5
 _MOSTLY = 2 / 3
-_CURES = {
-    "input-bound": "with input that costs nothing",
-    "communication-bound": "with communication that costs nothing",
-}
 
 
 def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
@@ -119,8 +115,8 @@ def _flops(diagnosis: Diagnosis) -> Section:
 
 def _verdict(diagnosis: Diagnosis) -> Section:
     rows = [("Why", diagnosis.reason)]
-    if diagnosis.max_gain is not None and diagnosis.verdict in _CURES:
+    if diagnosis.max_gain is not None and diagnosis.verdict != "compute-bound":
         rate = number(diagnosis.max_gain * diagnosis.rates["together"].examples_per_second)
-        rows.append(("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), {_CURES[diagnosis.verdict]}."))
+        rows.append(("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), if that took no time."))
     notes = [warning.message for warning in diagnosis.warnings]
     return Section(f"Verdict: {diagnosis.verdict}", rows, notes=notes)
