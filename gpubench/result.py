@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, defstruct, field, structs
 
 from gpubench.config import SETTINGS, Is, settings_where
+from gpubench.errors import GpubenchError
 from gpubench.machine_info import Machine, Resources
 from gpubench.script_result import Script
 
@@ -44,6 +45,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     cause: str | None = None  # a code that is finer than the kind, for choosing advice
     log: str | None = None  # the worker's log file, if the message points to it
+
+    @classmethod
+    def of(cls, error: GpubenchError) -> "Failure":
+        return cls(error.kind, str(error), error.cause)
 
     @classmethod
     def with_log(cls, kind: str, reason: str, log: object) -> "Failure":

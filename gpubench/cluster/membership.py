@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
@@ -25,6 +25,7 @@ MAX_PROCESSES = 65536
 TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 # Below Linux's ephemeral range, so that no outgoing connection is using them, and below torchrun's 29400 and 29500.
 _PORTS = range(15000, 29000)
+_SPAN = r"([0-9]{1,18})(?:-([0-9]{1,18}))?"  # in a Slurm host list: 7, or 01-04
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,12 @@ def _cluster_for(addresses: Sequence[str], index: int, source: Source) -> Cluste
 def _from_torchrun(env: Mapping[str, str]) -> Cluster | None:
     if not env.get("RANK") or not env.get("WORLD_SIZE"):
         return None
-    world_size = _whole_number(env, "WORLD_SIZE", MAX_PROCESSES + 1, _bad_torchrun)
-    rank = _whole_number(env, "RANK", world_size, _bad_torchrun)
+    world_size = _whole_number(env, "WORLD_SIZE", MAX_PROCESSES + 1)
+    rank = _whole_number(env, "RANK", world_size)
     chief, local_index, local_count = env.get("MASTER_ADDR", "").strip("[]"), 0, 1
     if env.get("LOCAL_WORLD_SIZE"):
-        local_count = _whole_number(env, "LOCAL_WORLD_SIZE", world_size + 1, _bad_torchrun)
-        local_index = _whole_number(env, "LOCAL_RANK", local_count, _bad_torchrun)
+        local_count = _whole_number(env, "LOCAL_WORLD_SIZE", world_size + 1)
+        local_index = _whole_number(env, "LOCAL_RANK", local_count)
     elif is_loopback(chief):
         local_index, local_count = rank, world_size
     if local_count == world_size:
@@ -107,25 +108,21 @@ def _from_torchrun(env: Mapping[str, str]) -> Cluster | None:
     elif re.fullmatch(rf"{HOST}|[0-9A-Fa-f:.]{{2,45}}", chief):
         hosts = [chief] + [""] * (world_size - 1)
     else:
-        raise _bad_torchrun("MASTER_ADDR must be the name or address of rank 0's host")
+        raise _bad_variable("MASTER_ADDR must be the name or address of rank 0's host")
     # torchrun's own store holds MASTER_PORT. Each rank gets its own port, as two nodes may be one host.
     port = _first_port(env, world_size, env.get("MASTER_PORT", ""))
     addresses = tuple(joined(host, port + index) for index, host in enumerate(hosts))
     return Cluster(addresses, rank, local_index, local_count, "torchrun")
 
 
-def _bad_torchrun(problem: str) -> UsageError:
-    return UsageError(f"{problem}. Start the command with torchrun, or unset RANK and WORLD_SIZE to run alone.")
+def _bad_variable(problem: str) -> UsageError:
+    return UsageError(f"{problem}. Start the command with torchrun or srun, or unset their variables to run alone.")
 
 
-def _bad_slurm(problem: str) -> UsageError:
-    return UsageError(f"{problem}. Start the command with srun, or describe the cluster in TF_CONFIG.")
-
-
-def _whole_number(env: Mapping[str, str], name: str, below: int, bad: Callable[[str], UsageError] = _bad_slurm) -> int:
+def _whole_number(env: Mapping[str, str], name: str, below: int) -> int:
     text = env.get(name, "").strip()
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) >= below:
-        raise bad(f"{name} must be a whole number below {below}")
+        raise _bad_variable(f"{name} must be a whole number below {below}")
     return int(text)
 
 
@@ -179,7 +176,7 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster | None:
     hosts = expand_hosts(env.get("SLURM_STEP_NODELIST", ""))
     counts = _tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     if len(counts) != len(hosts) or sum(counts) != tasks:
-        raise _bad_slurm(
+        raise _bad_variable(
             f"Slurm's step has {tasks} tasks on {len(hosts)} hosts, but SLURM_STEP_TASKS_PER_NODE "
             f"gives {sum(counts)} on {len(counts)}"
         )
@@ -208,40 +205,27 @@ def _first_port(env: Mapping[str, str], per_host: int, job: str) -> int:
 
 def _tasks_per_node(text: str) -> list[int]:
     """Expand Slurm's task counts: `2(x3),1` gives 2, 2, 2, 1."""
-    counts: list[int] = []
-    for part in text.strip().split(","):
-        match = re.fullmatch(r"([0-9]{1,4})(?:\(x([0-9]{1,5})\))?", part)
-        if not match or len(counts) > MAX_PROCESSES:
-            raise _bad_slurm("SLURM_STEP_TASKS_PER_NODE is not a list of counts such as 2(x3),1")
-        counts += [int(match[1])] * int(match[2] or 1)
-    return counts
+    parts = re.findall(r"([0-9]{1,4})(?:\(x([0-9]{1,5})\))?", text)
+    counts = (int(count) for count, hosts in parts for _ in range(int(hosts or 1)))
+    return list(itertools.islice(counts, MAX_PROCESSES + 1))
 
 
 def expand_hosts(text: str) -> list[str]:
     """Return the names in a Slurm host list such as `n[9-10],rack[1-2]gpu[01,03]-ib`, in order."""
-    hosts: list[str] = []
-    for entry in re.split(r",(?![^\[\]]*\])", text.strip()):
-        pieces = re.split(r"\[([^\[\]]*)\]", entry)  # text and the insides of brackets, in turn
-        choices = [_numbers(piece) if i % 2 else [piece] for i, piece in enumerate(pieces)]
-        for parts in itertools.product(*choices):
-            hosts.append("".join(parts))
-            if len(hosts) > MAX_PROCESSES or not re.fullmatch(HOST, hosts[-1]):
-                raise _bad_host_list()
-    if len(set(hosts)) < len(hosts):
-        raise _bad_slurm("SLURM_STEP_NODELIST names a host twice")
+    names = (name for entry in re.split(r",(?![^\[\]]*\])", text.strip()) for name in _expanded(entry))
+    hosts = list(itertools.islice(names, MAX_PROCESSES + 1))
+    if len(hosts) > MAX_PROCESSES or not all(re.fullmatch(HOST, host) for host in hosts):
+        raise _bad_variable(f"SLURM_STEP_NODELIST is not a list of up to {MAX_PROCESSES:,} hosts such as node[01-04]")
     return hosts
 
 
-def _numbers(text: str) -> list[str]:
-    numbers: list[str] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not match or not 0 < len(span) <= MAX_PROCESSES - len(numbers):
-            raise _bad_host_list()
-        numbers += [str(number).zfill(len(match[1])) for number in span]
-    return numbers
-
-
-def _bad_host_list() -> UsageError:
-    return _bad_slurm(f"SLURM_STEP_NODELIST is not a list of up to {MAX_PROCESSES:,} hosts such as node[01-04]")
+def _expanded(entry: str) -> Iterator[str]:
+    """Yield the names that one entry stands for. A bracket that is not a list of rising ranges stays as it is."""
+    bracket = re.search(rf"\[{_SPAN}(,{_SPAN})*\]", entry)
+    spans = [(first, last or first) for first, last in re.findall(_SPAN, bracket[0])] if bracket else []
+    if not bracket or any(int(first) > int(last) for first, last in spans):
+        yield entry
+        return
+    for first, last in spans:
+        for number in range(int(first), int(last) + 1):
+            yield from _expanded(entry.replace(bracket[0], str(number).zfill(len(first)), 1))

@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
@@ -15,7 +14,7 @@ from gpubench.result import Failure
 
 MAX_LINE_BYTES = 1 << 20
 _SEND_SECONDS = 5.0
-_LINGER_SECONDS = 1.0
+_LONGEST_POLL_SECONDS = 1.0
 
 
 class Message(Struct, frozen=True, tag=True, tag_field="gpubench-1"):
@@ -40,6 +39,10 @@ class Start(Message, frozen=True):
 
 class Abort(Message, frozen=True):
     failure: Failure
+
+    @property
+    def printable_failure(self) -> Failure:
+        return Failure(printable(self.failure.kind, 40), printable(self.failure.message, 5000))
 
 
 class Beat(Message, frozen=True):
@@ -70,65 +73,40 @@ def printable(text: str, limit: int = 4000) -> str:
 
 
 class Link:
-    """One connection to another host. `ended` is set once it closes or carries anything but valid messages."""
+    """One connection to another host. One thread may receive on it, and any may send."""
 
     def __init__(self, connection: socket.socket, max_line_bytes: int = MAX_LINE_BYTES) -> None:
         connection.settimeout(_SEND_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = connection
-        self.ended = False
-        self.inbox: list[Message] = []
+        self._socket, self.fileno = connection, connection.fileno
         self._max_line_bytes = max_line_bytes
-        self._partial = b""
-        self._sending = threading.Lock()  # the heartbeats come from another thread
+        self._unread = b""
+        self._sending = threading.Lock()
 
     def send(self, message: Message) -> None:
-        # Ignore send errors. A peer that has closed may have sent Goodbye first, which only `read` can tell.
+        # Ignore send errors. A peer that has closed may have sent Goodbye first, which only `receive` can tell.
         with self._sending, suppress(OSError):
-            self.socket.sendall(encode(message) + b"\n")
+            self._socket.sendall(encode(message) + b"\n")
 
-    def read(self) -> None:
-        """Add the messages that have arrived to `inbox`. Call it when the socket is readable."""
+    def receive(self, seconds: float) -> Message:
+        """Return the next message. Raise TimeoutError after `seconds`, and another OSError if none can come."""
+        poll_seconds = min(_LONGEST_POLL_SECONDS, seconds / 5)
+        while b"\n" not in self._unread:
+            if seconds <= 0:
+                raise TimeoutError("the port is open, but silent")
+            began = time.monotonic()
+            if wait([self._socket], poll_seconds):
+                self._unread += (chunk := self._socket.recv(1 << 16))
+                if not chunk or len(self._unread) > self._max_line_bytes:
+                    break
+            # Capped, so that suspending and resuming the whole job does not look like a silent peer.
+            seconds -= min(time.monotonic() - began, 2 * poll_seconds)
+        line, _, self._unread = self._unread.partition(b"\n")
         try:
-            chunk = self.socket.recv(1 << 16)
-            *lines, self._partial = (self._partial + chunk).split(b"\n")
-            for line in lines:
-                self.inbox.append(_decoder.decode(line))
-            self.ended = not chunk or len(self._partial) > self._max_line_bytes
-        except (OSError, msgspec.DecodeError, ValueError, RecursionError):
-            self.ended = True
-
-    def take(self) -> list[Message]:
-        messages, self.inbox = self.inbox, []
-        return messages
+            return _decoder.decode(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise ConnectionError("the port is open, but gpubench did not answer") from None
 
     def close(self) -> None:
-        self.socket.close()
-
-
-def read_any(links: Iterable[Link], seconds: float, other: socket.socket | None = None) -> bool:
-    """Wait up to `seconds` for data, and read the links that have some. Return whether `other` is readable."""
-    by_socket = {link.socket: link for link in links}
-    ready = set(wait([*by_socket, *filter(None, [other])], min(seconds, 60)))
-    for connection in by_socket.keys() & ready:
-        by_socket[connection].read()
-    return other in ready
-
-
-def hang_up(links: Iterable[Link], last_message: Message) -> None:
-    """Send a last message, and give the other ends a moment to close first.
-
-    Closing with unread bytes resets a connection, which can lose a message still on its way.
-    """
-    links = list(links)
-    for link in links:
-        link.send(last_message)
-    deadline = time.monotonic() + _LINGER_SECONDS
-    for link in links:
-        with suppress(OSError):
-            link.socket.shutdown(socket.SHUT_WR)
-            while (left := deadline - time.monotonic()) > 0:
-                link.socket.settimeout(left)
-                if not link.socket.recv(1 << 16):
-                    break
-        link.close()
+        with self._sending:
+            self._socket.close()

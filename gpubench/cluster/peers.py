@@ -1,7 +1,6 @@
 """Exchange heartbeats between a cluster's hosts, so that when one fails the others stop instead of hanging."""
 
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -9,12 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from gpubench.cluster.membership import Cluster
-from gpubench.cluster.messages import Abort, Beat, Data, Goodbye, hang_up, printable, read_any
+from gpubench.cluster.messages import Abort, Beat, Data, Goodbye, Message, printable
 from gpubench.cluster.rendezvous import rendezvous
 from gpubench.errors import RunError
 from gpubench.result import Failure
 
 _BEAT_SECONDS = 1.0
+_LINGER_SECONDS = 1.0
 
 
 class Peers:
@@ -25,12 +25,12 @@ class Peers:
         self._links, self.shared = rendezvous(cluster, agree, share, timeout)
         self.cluster = cluster
         self._timeout = timeout
-        self._silent_seconds = dict.fromkeys(self._links, 0.0)
         self._failure: Failure | None = None
         self._data: queue.Queue[tuple[int, Any]] = queue.Queue()
-        self._stop, self._stopped = socket.socketpair()
-        self._thread = threading.Thread(target=self._watch, name="peers", daemon=True)
-        self._thread.start()
+        self._left, self._failing = threading.Event(), threading.Lock()
+        self._listeners = [threading.Thread(target=self._listen, args=[index], daemon=True) for index in self._links]
+        for thread in (*self._listeners, threading.Thread(target=self._beat, daemon=True)):
+            thread.start()
 
     def failure(self) -> Failure | None:
         """Return the first failure of another worker, if there has been one. Never blocks."""
@@ -51,8 +51,8 @@ class Peers:
         self._send(Data(value))
         return value
 
-    def _send(self, message: Data) -> None:
-        for link in list(self._links.values()):
+    def _send(self, message: Message) -> None:
+        for link in self._links.values():
             link.send(message)
 
     def _next_data(self) -> tuple[int, Any]:
@@ -64,60 +64,46 @@ class Peers:
                 raise RunError(self._failure.message, kind=self._failure.kind)
 
     def leave(self, failure: Failure | None = None) -> None:
-        """Disconnect, and tell the others whether this worker finished or failed. A second call does nothing."""
-        if self._stop.fileno() < 0:
-            return
-        self._stop.send(b".")
-        self._thread.join()
+        """Tell the others whether this worker finished or failed, and give them a moment to disconnect first.
+
+        Closing with unread bytes resets a connection, which can lose a message still on its way.
+        """
+        self._left.set()
         if failure is None:
-            hang_up(self._links.values(), Goodbye())
+            self._send(Goodbye())
         else:
             what = f"failed ({failure.kind}): {printable(failure.message)}"
-            hang_up(self._links.values(), Abort(self._failure_of(self.cluster.index, "peer-failed", what)))
-        for each in (self._stop, self._stopped):
-            each.close()
+            self._send(Abort(self._failure_of(self.cluster.index, "peer-failed", what)))
+        deadline = time.monotonic() + _LINGER_SECONDS
+        for listener in self._listeners:
+            listener.join(deadline - time.monotonic())
 
-    def _watch(self) -> None:
-        interval = min(_BEAT_SECONDS, self._timeout / 5)
-        last_beat = time.monotonic()
-        while True:
-            for index in list(self._links):
-                self._check_link(index)
-            if read_any(self._links.values(), last_beat + interval - time.monotonic(), self._stopped):
-                return
-            if (elapsed := time.monotonic() - last_beat) >= interval:
-                last_beat += elapsed
-                for index, link in self._links.items():
-                    link.send(Beat())
-                    # Capped, so that suspending and resuming the whole job does not look like a silent peer.
-                    self._silent_seconds[index] += min(elapsed, 2 * interval)
+    def _beat(self) -> None:
+        while not self._left.wait(min(_BEAT_SECONDS, self._timeout / 5)):
+            self._send(Beat())
 
-    def _check_link(self, index: int) -> None:
-        link = self._links[index]
-        for message in link.take():
-            self._silent_seconds[index] = 0.0
-            if isinstance(message, Data):
-                self._data.put((index, message.value))
-            if isinstance(message, Goodbye):
-                return self._disconnect(index, None)
-            if isinstance(message, Abort):
-                reported = message.failure
-                return self._disconnect(index, Failure(printable(reported.kind, 40), printable(reported.message, 5000)))
-        if link.ended:
-            what = "went away without a word: it was killed, or its host or the network failed."
-            self._disconnect(index, self._failure_of(index, "peer-died", what))
-        elif self._silent_seconds[index] >= self._timeout:
+    def _listen(self, index: int) -> None:
+        """Follow one worker until it leaves, and relay the run's first failure."""
+        failure = self._ending_of(index)
+        with self._failing:
+            if failure and self._failure is None and not self._left.is_set():
+                self._send(Abort(failure))  # to the failed peer too: if it was only suspended, it learns why
+                self._failure = failure
+        self._links[index].close()
+
+    def _ending_of(self, index: int) -> Failure | None:
+        """Take in a worker's data until its last message. Return its failure, or None if it finished."""
+        try:
+            while not isinstance(message := self._links[index].receive(self._timeout), Goodbye | Abort):
+                if isinstance(message, Data):
+                    self._data.put((index, message.value))
+        except TimeoutError:
             what = f"has been silent for {self._timeout:g} s. Check its host and the network."
-            self._disconnect(index, self._failure_of(index, "peer-silent", what))
+            return self._failure_of(index, "peer-silent", what)
+        except OSError:
+            what = "went away without a word: it was killed, or its host or the network failed."
+            return self._failure_of(index, "peer-died", what)
+        return message.printable_failure if isinstance(message, Abort) else None
 
     def _failure_of(self, index: int, kind: str, what: str) -> Failure:
         return Failure(kind, f"W{self.cluster.name(index)[1:]} {what}")
-
-    def _disconnect(self, index: int, failure: Failure | None) -> None:
-        link = self._links.pop(index)
-        if failure and self._failure is None:
-            # Tell the failed peer too: if it was only suspended, it then learns why the run ended.
-            for each in (*self._links.values(), link):
-                each.send(Abort(failure))
-            self._failure = failure
-        link.close()

@@ -3,6 +3,7 @@
 import socket
 import time
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any
 
 import msgspec
@@ -10,15 +11,15 @@ import msgspec
 from gpubench.cluster import ports
 from gpubench.cluster.interfaces import host_and_port, is_loopback
 from gpubench.cluster.membership import Cluster
-from gpubench.cluster.messages import MAX_LINE_BYTES, Abort, Hello, Link, Start, encode, hang_up, printable, read_any
-from gpubench.errors import GpubenchError, RunError, UsageError, first_few
+from gpubench.cluster.messages import MAX_LINE_BYTES, Abort, Hello, Link, Start, encode, printable
+from gpubench.errors import GpubenchError, RunError, UsageError, error_of, first_few
 from gpubench.result import Failure
 
 _RETRY_SECONDS = 0.2
 _CONNECT_SECONDS = 5.0
 # The chief gives up at the earliest worker's deadline. Workers wait this much longer for its answer.
 _ANSWER_SECONDS = 2.0
-_MAX_PENDING = 64
+_HELLO_SECONDS = 1.0  # a worker speaks as soon as it connects, and calls again if it was too slow
 
 # The links by worker index, and what each worker shared.
 Connections = tuple[dict[int, Link], list[dict[str, Any]]]
@@ -34,11 +35,6 @@ def rendezvous(cluster: Cluster, agree: dict[str, Any], share: dict[str, Any], t
     return (_as_chief if cluster.index == 0 else _as_worker)(cluster, hello, timeout)
 
 
-def _error(failure: Failure) -> GpubenchError:
-    message = printable(failure.message)
-    return UsageError(message) if failure.kind == UsageError.kind else RunError(message, kind="peer-missing")
-
-
 def _listen(cluster: Cluster) -> socket.socket:
     try:
         return ports.listen(cluster.endpoint.host, host_and_port(cluster.addresses[0])[1], cluster.endpoint.only_on)
@@ -51,99 +47,71 @@ def _listen(cluster: Cluster) -> socket.socket:
         ) from error
 
 
-class _Acceptor:
-    """The chief's connections while it waits. Those in `joined` have sent Hello; those in `pending` have not."""
+def _as_chief(cluster: Cluster, chief: Hello, timeout: float) -> Connections:
+    joined: dict[Link, Hello] = {}
+    try:
+        with _listen(cluster) as listener:
+            _admit_workers(cluster, listener, joined, timeout)
+        hellos = sorted(joined.values(), key=lambda hello: hello.index)
+        _check_workers(cluster, chief, hellos, timeout)
+    except BaseException as error:
+        stopped = f"The chief, {cluster.name(0)}, was stopped while it waited for the other workers."
+        failure = Failure.of(error) if isinstance(error, GpubenchError) else Failure("peer-missing", stopped)
+        for link in joined:
+            link.send(Abort(failure))
+            link.close()
+        raise
+    shared = [hello.share for hello in (chief, *hellos)]
+    for link in joined:
+        link.send(Start(shared))
+    return {hello.index: link for link, hello in joined.items()}, shared
 
-    def __init__(self, cluster: Cluster, listener: socket.socket) -> None:
-        self.joined: dict[Link, Hello] = {}
-        self._deadlines: dict[Link, float] = {}
-        self.pending: list[Link] = []
-        self._cluster = cluster
-        self._listener = listener
-        listener.setblocking(False)
 
-    def wait(self, timeout: float) -> None:
-        """Accept connections until all workers have joined, or the chief's or a worker's timeout has passed."""
-        own_deadline = time.monotonic() + timeout
-        while len(self.joined) < len(self._cluster.addresses) - 1:
-            left = min([own_deadline, *(self._deadlines[link] for link in self.joined)]) - time.monotonic()
-            if left <= 0:
-                return
-            has_caller = read_any(links := [*self.pending, *self.joined], left, self._listener)
-            for link in links:
-                messages = link.take()
-                if link.ended:
-                    self._drop(link)  # a worker that left may yet come back
-                elif messages and link not in self.joined:
-                    self._admit(link, messages[0])
-            if has_caller:
-                self._accept()
+def _admit_workers(cluster: Cluster, listener: socket.socket, joined: dict[Link, Hello], timeout: float) -> None:
+    """Add workers to `joined` until all have come, or the chief's or a worker's timeout has passed."""
+    deadlines: dict[Any, float] = {listener: time.monotonic() + timeout}
+    listener.setblocking(False)
+    while len(joined) < len(cluster.addresses) - 1 and (left := min(deadlines.values()) - time.monotonic()) > 0:
+        ready = wait(list(deadlines), min(left, 60))
+        for link in joined.keys() & ready:  # a waiting worker sends nothing, so this one has left. It may come back
+            del joined[link], deadlines[link]
+            link.close()
+        with suppress(OSError):  # nobody has called, or the caller has hung up
+            link = Link(listener.accept()[0])
+            if hello := _hello_of(link, cluster):
+                joined[link], deadlines[link] = hello, time.monotonic() + hello.patience_seconds
+            else:
+                link.close()
 
-    def _accept(self) -> None:
-        with suppress(OSError):  # it hung up first
-            self.pending.append(Link(self._listener.accept()[0]))
-        if len(self.pending) > _MAX_PENDING:
-            self._drop(self.pending[0])  # if that was a real worker, it will reconnect
 
-    def _admit(self, link: Link, hello: object) -> None:
-        cluster = self._cluster
-        if not isinstance(hello, Hello):
-            self._drop(link)
-        elif hello.cluster != cluster.key or not 0 < hello.index < len(cluster.addresses):
+def _hello_of(link: Link, cluster: Cluster) -> Hello | None:
+    """Return a caller's first message, if the caller is a worker of this cluster."""
+    with suppress(OSError):
+        if isinstance(hello := link.receive(_HELLO_SECONDS), Hello):
+            if hello.cluster == cluster.key and 0 < hello.index < len(cluster.addresses):
+                return hello
             message = (
                 f"The chief at {cluster.addresses[0]} belongs to a cluster with other addresses. Give every "
                 "host the same cluster, and runs that share a host different ports."
             )
             link.send(Abort(Failure(UsageError.kind, message)))
-            self._drop(link)
-        else:
-            self.pending.remove(link)
-            self.joined[link], self._deadlines[link] = hello, time.monotonic() + hello.patience_seconds
-
-    def _drop(self, link: Link) -> None:
-        link.close()
-        if self.joined.pop(link, None) is None:
-            self.pending.remove(link)
+    return None
 
 
-def _as_chief(cluster: Cluster, chief: Hello, timeout: float) -> Connections:
-    with _listen(cluster) as listener:
-        acceptor = _Acceptor(cluster, listener)
-        try:
-            acceptor.wait(timeout)
-        except BaseException:
-            message = f"The chief, {cluster.name(0)}, was stopped while it waited for the other workers."
-            hang_up(acceptor.joined, Abort(Failure("peer-missing", message)))
-            raise
-        finally:
-            for link in acceptor.pending:
-                link.close()
-    hellos = sorted(acceptor.joined.values(), key=lambda hello: hello.index)
-    if failure := _reason_to_abort(cluster, chief, hellos, timeout):
-        hang_up(acceptor.joined, Abort(failure))
-        raise _error(failure)
-    shared = [hello.share for hello in (chief, *hellos)]
-    for link in acceptor.joined:
-        link.send(Start(shared))
-    return {hello.index: link for link, hello in acceptor.joined.items()}, shared
-
-
-def _reason_to_abort(cluster: Cluster, chief: Hello, hellos: list[Hello], timeout: float) -> Failure | None:
-    """Return why the run cannot start (a repeated index, differing settings or a missing worker), or None."""
+def _check_workers(cluster: Cluster, chief: Hello, hellos: list[Hello], timeout: float) -> None:
+    """Raise if the run cannot start, for a repeated index, differing settings or a missing worker."""
     came = [hello.index for hello in hellos]
     if twice := sorted({index for index in came if came.count(index) > 1}):
-        message = f"Two processes say they are {cluster.name(twice[0])}. Give each its own index."
-        return Failure(UsageError.kind, message)
+        raise UsageError(f"Two processes say they are {cluster.name(twice[0])}. Give each its own index.")
     if differing := [
         f"{cluster.name(hello.index)} has {differences}"
         for hello in hellos
         if (differences := _differences(hello.agree, chief.agree))
     ]:
-        message = (
+        raise UsageError(
             f"The workers' settings or data differ: {first_few(differing, '; ')}. "
             "Run the same command, on the same data, on every host."
         )
-        return Failure(UsageError.kind, message)
     if absent := [cluster.name(index) for index in range(1, len(cluster.addresses)) if index not in came]:
         message = (
             f"Waited up to {timeout:g} s for {first_few(absent)}, which never came. Start the same command "
@@ -152,8 +120,7 @@ def _reason_to_abort(cluster: Cluster, chief: Hello, hellos: list[Hello], timeou
         named = host_and_port(cluster.addresses[0])[0]
         if is_loopback(cluster.endpoint.host) and cluster.local_count < len(cluster.addresses):
             message += f" Other hosts cannot: on the chief, {named} is loopback. Give {cluster.source} its IP address."
-        return Failure("peer-missing", message)
-    return None
+        raise RunError(message, kind="peer-missing")
 
 
 def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
@@ -180,11 +147,9 @@ def _call_chief(cluster: Cluster, hello: Hello, deadline: float) -> Connections:
     link = Link(_connect(cluster, deadline), MAX_LINE_BYTES * len(cluster.addresses))
     try:
         link.send(msgspec.structs.replace(hello, patience_seconds=deadline - time.monotonic()))
-        while not (link.inbox or link.ended) and (left := deadline + _ANSWER_SECONDS - time.monotonic()) > 0:
-            read_any([link], left)
-        answer = link.inbox.pop(0) if link.inbox else None
+        answer = link.receive(deadline + _ANSWER_SECONDS - time.monotonic())
         if isinstance(answer, Abort):
-            raise _error(answer.failure)
+            raise error_of(answer.printable_failure.kind, answer.printable_failure.message)
         if not isinstance(answer, Start) or len(answer.shared) != len(cluster.addresses):
             raise OSError("the port is open, but no chief answered")
     except BaseException:

@@ -104,6 +104,8 @@ def test_a_task_on_its_own_is_no_cluster(env):
         (slurm(rank=3), "SLURM_PROCID"),
         (slurm(per_node="2(x2)"), "3 tasks on 2 hosts"),
         (slurm(nodes="n[1-hunter2]"), "SLURM_STEP_NODELIST"),
+        (slurm(nodes="a[1-999999999999]b[5-3]"), "SLURM_STEP_NODELIST"),
+        (slurm(per_node="hunter"), "SLURM_STEP_TASKS_PER_NODE"),
         (slurm(nodes="n[1-999999999999]"), "65,536"),
         (slurm(nodes="a[1-9999]b[1-9999]"), "65,536"),
         (slurm(GPUBENCH_PORT="65535"), "GPUBENCH_PORT"),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gpubench.cluster.membership import host_and_port, local_cluster
-from gpubench.cluster.messages import MAX_LINE_BYTES
+from gpubench.cluster.messages import MAX_LINE_BYTES, Hello, Link
 from gpubench.cluster.peers import Peers
 from gpubench.cluster.rendezvous import rendezvous
 from gpubench.errors import RunError, UsageError
@@ -48,6 +48,23 @@ def test_all_learn_what_each_shared_and_the_port_is_free_again(start):
     assert [each.shared for each in peers] == [[{"host": 0}, {"host": 1}, {"host": 2}]] * 3
     with socket.create_server(host_and_port(tasks[0].addresses[0])):
         assert [each.failure() for each in peers] == [None] * 3
+
+
+def test_the_chief_gathers_and_broadcasts_values(start):
+    chief, *others = [future.result() for future in [start(task) for task in local_cluster(3)]]
+    gathered = {}
+    for each in (*others, chief):
+        each.gather("x" * 100_000 * each.cluster.index, gathered.__setitem__)
+    assert {index: len(value) for index, value in gathered.items()} == {1: 100_000, 2: 200_000}
+    assert [each.broadcast(each.cluster.index) for each in (chief, *others)] == [0, 0, 0]
+
+
+def test_a_worker_that_left_the_meeting_may_come_back(start):
+    tasks = local_cluster(3)
+    chief = start(tasks[0])
+    with eventually(lambda: socket.create_connection(host_and_port(tasks[0].addresses[0]))) as early:
+        Link(early).send(Hello(tasks[1].key, 1, 20, AGREE, {}))
+    assert [future.result().shared for future in [start(task) for task in tasks[1:]]] == [chief.result().shared] * 2
 
 
 def test_one_cluster_can_meet_again(start):
