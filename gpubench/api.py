@@ -83,14 +83,12 @@ def run(command: str, **flags: Any) -> list[dict[str, Any]]:
         given = _checked_flags(command, flags)
         if command == "sweep":
             return _as_json(_sweep(given, observer))
-        if command == "diagnose" and "script" in given:
-            return _as_json(_script(given, observer))
-        if command == "diagnose":
+        if command == "diagnose" and "script" not in given:
             return _as_json([operations.diagnose(given, observer)])
         if command == "hardware":
             return _as_json(_hardware(given, observer))
-        arguments = {name: str(given.pop(name)) for name in _COMMAND_FLAGS[command] if name in given}
-        outcome = _SINGLE_PLAN[command](given, observer, **arguments)
+        arguments = {name: str(given.pop(name)) for name in ("resume", "run", "predictions") if name in given}
+        outcome = _SINGLE_PLAN.get(command, _script)(given, observer, **arguments)
         _pass_on(outcome.signal, outcome.results[-1].error)
         return _as_json(outcome.results if outcome.is_chief else [])
 
@@ -204,14 +202,12 @@ def _sweep(flags: dict[str, Any], observer: Observer) -> list[Result] | list[dic
     return outcome.results
 
 
-def _script(flags: dict[str, Any], observer: Observer) -> Any:
+def _script(flags: dict[str, Any], observer: Observer) -> operations.RunOutcome:
     script = flags.pop("script")
     words = shlex.split(script) if isinstance(script, str) else [str(word) for word in script]
     if not words:
         raise UsageError('script must be a command, such as ["python", "train.py"].')
-    outcome = operations.diagnose_script(words, flags, observer, stdout_to_stderr=True)
-    _pass_on(outcome.signal, outcome.results[-1].error)
-    return scrubbed(outcome.results)
+    return operations.diagnose_script(words, flags, observer, stdout_to_stderr=True)
 
 
 def _hardware(flags: dict[str, Any], observer: Observer) -> list[HardwareReport]:
@@ -234,4 +230,4 @@ def _pass_on(number: int | None, failure: Failure | None = None) -> None:
 
 
 def _as_json(values: object) -> list[dict[str, Any]]:
-    return list(msgspec.json.decode(msgspec.json.encode(values)))
+    return list(msgspec.json.decode(msgspec.json.encode(scrubbed(values))))

@@ -59,6 +59,12 @@ def test_results_are_what_is_stored_and_flags_take_python_values(tmp_path):
     assert (scored["mode"], scored["source_run"]) == ("eval", result["id"])
 
 
+def test_results_hide_a_secret_as_the_json_lines_do(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_4x9-Qz7kLm2")
+    (result,) = api.run("synthetic", tag="with-hf_4x9-Qz7kLm2")
+    assert result["tag"] == "with-[hidden HF_TOKEN]"
+
+
 def test_a_failed_gate_is_in_the_results(monkeypatch):
     monkeypatch.setenv("FATE", "guess")
     (result,) = api.run("train", min_accuracy=0.9)
