@@ -8,7 +8,7 @@ from gpubench.engine_specs import ENGINES, Capability
 from gpubench.errors import UsageError
 from gpubench.makers import AMD, Maker
 from gpubench.models import ModelSource, custom
-from gpubench.planning.settings import Origin, Settings
+from gpubench.planning.settings import Settings
 
 VARIABLE = "GPUBENCH_ENGINE"
 
@@ -73,7 +73,7 @@ def with_engine(settings: Settings, model: ModelSource, maker: Maker | None) -> 
         raise UsageError(
             f"--model {settings['model']} needs the package {model.package}. Get it with pip install {model.package}."
         )
-    return settings.without(dropped).overridden({"engine": engine}, Origin.PRESET)  # so that a replay keeps it
+    return settings.without(dropped).overridden({"engine": engine})  # so that a replay keeps it
 
 
 def _engine_flags(settings: Settings) -> dict[str, str]:

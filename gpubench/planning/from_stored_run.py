@@ -72,12 +72,11 @@ def resolve_eval(reference: str | None, flags: Mapping[str, Any]) -> Plan:
         return _published_eval(reference, typed)
     run = trained_run(reference, typed)
     asked = _stored(run, settings_where(Is.OF_MODEL))
-    if typed.get("engine", asked["engine"]) != asked["engine"] and not models.parse(asked["model"]).layered:
+    portable = models.parse(asked["model"]).layered and not asked.get("lora")
+    if typed.get("engine", asked["engine"]) != asked["engine"] and not portable:
         raise UsageError(
-            f"Only a built-in model's weights fit either engine, and run {run.id} trained {asked['model']}."
+            f"Only a built-in model's weights fit either engine, without LoRA. Run {run.id} needs {asked['engine']}."
         )
-    if typed.get("engine", asked["engine"]) != asked["engine"] and asked.get("lora"):
-        raise UsageError(f"Run {run.id} trained LoRA adapters, so TensorFlow cannot score or export it.")
     asked["dataset"] = run.config["dataset"]
     if typed.get("dataset", asked["dataset"]) == asked["dataset"]:
         asked |= _stored(run, settings_where(Is.OF_DATA))
@@ -86,9 +85,7 @@ def resolve_eval(reference: str | None, flags: Mapping[str, Any]) -> Plan:
         asked.pop("data_dir", None)
     if "global_batch_size" not in typed:
         asked["batch_size"] = run.config["batch_size"]
-    plan = complete("eval", Settings.of(asked, typed), source=run)
-    _check_same_model(plan, run)
-    return plan
+    return _plan_from(run, "eval", Settings(asked | typed, typed))
 
 
 def _published_eval(reference: str | None, typed: Values) -> Plan:
@@ -100,12 +97,15 @@ def _published_eval(reference: str | None, typed: Values) -> Plan:
     return complete("eval", settings.without([name for name in settings if "eval" not in SETTINGS[name].modes]))
 
 
-def _check_same_model(plan: Plan, run: Result) -> None:
+def _plan_from(run: Result, mode: str, settings: Settings) -> Plan:
+    """Return the plan that goes on from this run, if the run's weights fit its model."""
+    plan = complete(mode, settings, source=run)
     if plan.model_identity != run.workload.model:
         raise UsageError(
             f"The weights of run {run.id} do not fit: it trained {run.workload.model}, and "
             f"{plan.config.model} is {'another model' if plan.model_identity == plan.config.model else 'changed'}."
         )
+    return plan
 
 
 def resolve_resume(reference: str, flags: Mapping[str, Any]) -> Plan:
@@ -127,17 +127,12 @@ def resolve_resume(reference: str, flags: Mapping[str, Any]) -> Plan:
             )
     free = {name: value for name, value in typed.items() if name in resumable}
     asked = requested | _stored(run, ("cache_dir", "data_dir", "xla"))  # the default for --xla may have changed since
-    if free.keys() & {"gpus", "gpu_ids"}:
-        asked = {name: value for name, value in asked.items() if name not in ("gpus", "gpu_ids")}
+    replaced = ["gpus", "gpu_ids"] if free.keys() & {"gpus", "gpu_ids"} else []
     if stored.get("shard"):  # its checkpoints open on any number of replicas that divides its global batch
-        asked = {name: value for name, value in asked.items() if name != "batch_size"}
+        replaced.append("batch_size")
         free["global_batch_size"] = stored["global_batch_size"]
-    plan = complete(
-        "train",
-        Settings.of(asked | free, {name: free[name] for name in free if name == "global_batch_size"}),
-        source=run,
-    )
-    _check_same_model(plan, run)
+    typed_batch = free.keys() & {"global_batch_size"}  # so it is refused, not rounded, where it does not divide
+    plan = _plan_from(run, "train", Settings(asked, typed_batch).without(replaced).overridden(free))
     _check_same_devices(plan, run)
     changed = [*free, "batch_size", "intra_op_threads"] if plan.devices != run.devices and stored.get("shard") else free
     config = RunConfig(mode="train", **stored | {name: getattr(plan.config, name) for name in changed})

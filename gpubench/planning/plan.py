@@ -19,7 +19,7 @@ from gpubench.planning.engine_choice import is_installed
 from gpubench.planning.memory import ModelSize, check_fits
 from gpubench.planning.precision import emulation_notices, has_tensor_cores
 from gpubench.planning.presets import LENGTH, Values
-from gpubench.planning.settings import Origin, Settings
+from gpubench.planning.settings import Settings
 from gpubench.result import Devices, Result
 from gpubench.storage import folders
 
@@ -55,10 +55,10 @@ def resolve(mode: str, flags: Mapping[str, Any]) -> Plan:
     """Return the plan of a `train` or `synthetic` run. It opens no data."""
     settings = presets.merge(mode, presets.checked(flags))
     if mode == "synthetic" and not settings.keys() & set(LENGTH):
-        settings = settings.overridden({"seconds": SYNTHETIC_SECONDS}, Origin.PRESET)
+        settings["seconds"] = SYNTHETIC_SECONDS
     named_alone = not settings.flags.keys() & {"dataset", "config"}
     if mode == "synthetic" and named_alone and models.parse(settings["model"]).kind == "file":
-        settings = settings.overridden({"dataset": NO_DATASET}, Origin.PRESET)
+        settings["dataset"] = NO_DATASET
     return complete(mode, settings)
 
 
@@ -87,12 +87,12 @@ def resolve_synthetic(flags: Mapping[str, Any]) -> Plan:
 
 def complete(mode: str, settings: Settings, source: Result | None = None) -> Plan:
     """Fill in every rule's default, and check the whole."""
-    settings.update(with_absolute_paths(settings))  # each keeps its origin
+    settings.update(with_absolute_paths(settings))
     model = models.parse(settings["model"])
     placement = place(settings)
     settings = engine_choice.with_engine(settings, model, placement.maker)
     engine = ENGINES[settings["engine"]]
-    requested = settings.without(settings_where(Is.BOOKKEEPING)).requested
+    requested = settings.without(settings_where(Is.BOOKKEEPING))  # before any rule has added to them
     if mode == "train" and "weights" not in settings:
         settings = settings.with_defaults(starting_weights.default(model.family, settings))
     settings = compatibility.with_data_defaults(mode, settings, model)
@@ -101,7 +101,7 @@ def complete(mode: str, settings: Settings, source: Result | None = None) -> Pla
     derived = _batch(settings, placement.devices.replicas) | chosen_folders(settings)
     if mode != "eval":
         derived |= _learning_rate(settings, derived["global_batch_size"], placement.devices.replicas)
-    settings = settings.overridden(derived, Origin.RULE)
+    settings = settings.overridden(derived)
     step = tuning.step_of(mode, model, settings, placement)
     config = RunConfig(mode=mode, **settings.with_defaults(engine.defaults(step, settings)))
     compatibility.check(config, model)
@@ -112,11 +112,11 @@ def complete(mode: str, settings: Settings, source: Result | None = None) -> Pla
     starting_weights.check(config)
     return Plan(
         config=config,
-        requested=requested,
+        requested=dict(requested),
         placement=replace(placement, notices=[*placement.notices, *emulation_notices(config, placement.gpus)]),
         model=model,
         model_identity=model.identity(),
-        tuning=tuning.tuning_of(step, config, settings),
+        tuning=tuning.tuning_of(step, config, requested),
         source=source,
     )
 
@@ -202,8 +202,6 @@ def _check_combinations(config: RunConfig, model: ModelSource, typed: Values) ->
         engine_choice.require(config.engine, "profiling", "A run with --tensorboard or --profile")
     if config.split_scheme != "patient" and config.dataset != "chestxray":
         raise UsageError(f"--split-scheme is for chestxray, not {config.dataset}.")
-    if "warmup_steps" in typed and config.steps is not None and config.warmup_steps >= config.steps:
-        raise no_timed_steps(config.steps, config.warmup_steps)
     if config.mode == "train" and not (config.epochs or config.steps or config.seconds):
         raise UsageError("This run has no length. Give --epochs, --steps or --seconds.")
 
@@ -221,13 +219,6 @@ def _check_block_flags(config: RunConfig, model: ModelSource) -> None:
         raise UsageError("With --shard, --tensorboard cannot log the weight penalty. Use --optimizer adamw.")
     if config.lora and not is_installed("peft"):
         raise UsageError("--lora needs the package peft. Get it with pip install peft.")
-
-
-def no_timed_steps(steps: int, warmup_steps: int) -> UsageError:
-    return UsageError(
-        f"No step would be timed: the run has {steps} steps and {warmup_steps} are warm-up. "
-        "Run longer, or lower --warmup-steps."
-    )
 
 
 def profile_steps(config: RunConfig) -> tuple[int, int] | None:

@@ -79,7 +79,7 @@ def merge(mode: str, flags: Values) -> Settings:
     merged = _lay(_lay(merged, user), flags)
     merged["config"] = name or recipe
     other_modes = [key for key in merged if mode not in (SETTINGS[key].modes or (mode,))]
-    return Settings.of(merged, flags).without(other_modes)
+    return Settings(merged, flags).without(other_modes)
 
 
 def _read_custom(name: str, runs_dir: Path) -> tuple[Values, bool]:

@@ -46,8 +46,8 @@ def _is_fed_as_packed(settings: Settings) -> bool:
     return settings.get("pipeline", "packed") == "packed" and not resized and not settings.get("input_delay")
 
 
-def tuning_of(step: StepFacts, config: RunConfig, settings: Settings) -> Tuning:
+def tuning_of(step: StepFacts, config: RunConfig, requested: Settings) -> Tuning:
     crops_jpegs = config.mode == "train" and config.augment and datasets.spec(config.dataset).framing == "box"
     decoding = "fast" if crops_jpegs and config.pipeline != "python" else None
-    chosen = ENGINES[config.engine].tuning(step, config, settings.requested)
+    chosen = ENGINES[config.engine].tuning(step, config, requested)
     return replace(chosen, step_kind=step.kind, jpeg_decoding=decoding)

@@ -11,7 +11,7 @@ from gpubench.engine_specs import ENGINES
 from gpubench.errors import DataError, UsageError
 from gpubench.planning import compatibility
 from gpubench.planning.compatibility import NO_DATASET
-from gpubench.planning.plan import Plan, no_timed_steps, profile_steps
+from gpubench.planning.plan import Plan, profile_steps
 from gpubench.protocol import Length
 
 MAX_STEPS = 2**31 - 1  # the step counter is an int32, so that the loop's condition is evaluated on the host
@@ -27,8 +27,9 @@ def final_config(plan: Plan, dataset: Dataset | None) -> tuple[RunConfig, Length
         return config, Length()
     length = _length(config, dataset)
     warmup_steps, traced = _warmup_steps(plan, length), length.profile_steps
-    if traced and traced[0] <= warmup_steps and traced[1] >= (length.last_step or MAX_STEPS):
-        raise UsageError(f"--profile {config.profile} leaves no step to time. Profile fewer, or run longer.")
+    end = length.last_step or MAX_STEPS
+    if traced and (traced[0] >= end or (traced[0] <= warmup_steps and traced[1] >= end)):
+        raise UsageError(f"--profile {config.profile} leaves no step to time, or none to profile, in {end:,} steps.")
     return replace(config, warmup_steps=warmup_steps), length
 
 
@@ -105,16 +106,13 @@ def _length(config: RunConfig, dataset: Dataset | None) -> Length:
     validates = dataset is not None and "valid" in dataset.splits and config.eval_every and not config.no_eval
     if validates and not per_epoch:
         raise UsageError("Validation comes by epochs, and this pipeline does not tell its length. Give it one.")
-    length = Length(
+    return Length(
         steps_per_epoch=per_epoch,
         last_step=int(min(limits)) if limits else None,
         lr_drop_steps=[steps_in(epoch) for epoch in config.lr_drops] if per_epoch else [],
         validate_every_steps=steps_in(config.eval_every) if validates else None,
         profile_steps=profile_steps(config),
     )
-    if length.profile_steps and length.last_step and length.profile_steps[0] >= length.last_step:
-        raise UsageError(f"--profile {config.profile} begins after the run's last step, {length.last_step - 1}.")
-    return length
 
 
 def _warmup_steps(plan: Plan, length: Length) -> int:
@@ -122,7 +120,10 @@ def _warmup_steps(plan: Plan, length: Length) -> int:
     config = plan.config
     if "warmup_steps" in plan.requested or plan.resume:
         if length.last_step is not None and config.warmup_steps >= length.last_step:
-            raise no_timed_steps(length.last_step, config.warmup_steps)
+            raise UsageError(
+                f"No step would be timed: the run has {length.last_step} steps and {config.warmup_steps} are warm-up. "
+                "Run longer, or lower --warmup-steps."
+            )
         return config.warmup_steps
     ends = (length.last_step, config.stop_at and length.validate_every_steps)
     return int(min([config.warmup_steps, *(end // 2 for end in ends if end)]))
