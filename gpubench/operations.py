@@ -16,7 +16,7 @@ from gpubench.analysis.sweep.summary import SweepSummary, summarise
 from gpubench.config import flag
 from gpubench.errors import GpubenchError, UsageError, check_utf8
 from gpubench.execution import runner
-from gpubench.execution.launch.signals import catching, check_deadline
+from gpubench.execution.launch.signals import catching
 from gpubench.execution.observer import Observer
 from gpubench.execution.sweep.runner import pending, run_sweep
 from gpubench.execution.sweep.state import Sweep
@@ -134,9 +134,8 @@ def _run_repeats(plan: Plan, observer: Observer) -> RunOutcome:
         observer = Observer()  # a node's processes share one terminal
     with catching() as caught:
         for repeat in range(repeats):
-            title = f"{Path(config.model).name} on {config.dataset}" + (
-                f" ({repeat + 1}/{repeats})" if repeats > 1 else ""
-            )
+            title = f"{Path(config.model).name} on {config.dataset}"
+            title += f" ({repeat + 1}/{repeats})" if repeats > 1 else ""
             results.append(run_once(plan, observer, group=group, cell=None, repeat=repeat, title=title))
             if runner.is_chief(plan):
                 observer.finished(results[-1])
@@ -149,12 +148,7 @@ def run_once(
     plan: Plan, observer: Observer, *, group: str, cell: dict[str, Any] | None, repeat: int, title: str
 ) -> Result:
     """Run one repeat in a fresh process, and write its benchmark log if the plan asks for one."""
-    with observer.watch(title) as (on_event, show_progress):
-
-        def progress(task: str, done: int, total: int | None, unit: str) -> None:
-            check_deadline()
-            show_progress(task, done, total, unit)
-
+    with observer.watch(title) as (on_event, progress):
         result = runner.run(plan, group=group, cell=cell, repeat=repeat, on_event=on_event, progress=progress)
     if plan.config.benchmark_log_dir and runner.is_chief(plan) and result.model:
         from gpubench.report.files.benchmark_log import write_benchmark_log

@@ -122,6 +122,10 @@ class Cycle(Struct, frozen=True):
         loss_sum = self.loss_sum + (block.loss or 0.0) * block.steps
         return Cycle(self.steps + block.steps, loss_sum, self.examples + examples, self.seconds + seconds)
 
+    @property
+    def examples_per_second(self) -> float | None:
+        return self.examples / self.seconds if self.seconds else None
+
 
 class Record(Struct, frozen=True, kw_only=True):
     """All that training has measured. A checkpoint holds one, so a resumed run carries it on."""

@@ -120,8 +120,7 @@ class Recorder:
     """Accumulates one attempt's result. When resuming, pass the stored `result` and the current `machine`."""
 
     def __init__(self, result: Result, machine: Machine, devices: Devices) -> None:
-        self._before = result.time
-        kept = [notice for notice in result.warnings if notice.code not in _RECOMPUTED]
+        self._inherited = [notice for notice in result.warnings if notice.code not in _RECOMPUTED]
         # A stored attempt that is still marked "running" was killed.
         self._attempts = [
             structs.replace(attempt, status="failed") if attempt.status == "running" else attempt
@@ -129,10 +128,7 @@ class Recorder:
         ]
         if self._attempts and self._attempts[0].machine is None:
             self._attempts[0] = structs.replace(self._attempts[0], **_conditions(result))
-        self._inherited = kept if self._attempts else []
-        self.result = structs.replace(
-            result, status="running", error=None, warnings=kept, machine=machine, worker_machines=[], devices=devices
-        )
+        self.result = structs.replace(result, warnings=[], machine=machine, worker_machines=[], devices=devices)
         self.record: Record | None = None
         self.scored: Scored | None = None
         self.trace: StepTrace | None = None
@@ -147,12 +143,7 @@ class Recorder:
         self.result = structs.replace(self.result, **changes)
 
     def warn(self, *notices: Notice | None) -> None:
-        """Add warnings. Each replaces any with the same code from an earlier attempt, whose figures are outdated."""
-        new = [notice for notice in notices if notice]
-        outdated = [notice for notice in self._inherited if any(notice.code == each.code for each in new)]
-        self._inherited = [notice for notice in self._inherited if notice not in outdated]
-        kept = [notice for notice in self.result.warnings if notice not in outdated]
-        self.update(warnings=list(dict.fromkeys([*kept, *new])))
+        self.update(warnings=list(dict.fromkeys([*self.result.warnings, *filter(None, notices)])))
 
     def record_dataset(self, plan: Plan, dataset: Dataset) -> None:
         # A custom pipeline gives only a count of batches, and the last batch may be short.
@@ -169,12 +160,10 @@ class Recorder:
         self.update(data=data, workload=structs.replace(workload_of(plan), fingerprint=dataset.fingerprint))
         self.warn(*(Notice(code, message) for code, message in dataset.notes.items()))
 
-    def record_job(self, plan: Plan, job: Job) -> None:
-        workload = self.result.workload
-        if workload.pipeline:  # the data has chosen it by now
-            workload = structs.replace(workload, pipeline=job.config.pipeline)
-        self.update(config=used_settings(job.config), workload=workload)
-        self.update(data=structs.replace(self.result.data, task=job.task.kind))
+    def record_job(self, job: Job) -> None:
+        workload, data = self.result.workload, structs.replace(self.result.data, task=job.task.kind)
+        pipeline = workload.pipeline and job.config.pipeline  # the data has chosen it by now
+        self.update(config=used_settings(job.config), workload=structs.replace(workload, pipeline=pipeline), data=data)
         if job.kind == "train" and job.config.warmup_steps == 0:
             self.warn(Notice("no-warmup", "With no warm-up, the first step's one-off costs are on the clock."))
 
@@ -227,12 +216,15 @@ class Recorder:
 
     def current(self, status: Status = "running", failure: Failure | None = None) -> Result:
         """Return the result so far, with this status."""
-        record, before = self.record, self._before
+        record, before = self.record, self.result.time
         wall = time.monotonic() - self.began
         times = structs.replace(before, wall_seconds=(before.wall_seconds or 0) + wall)
         if self._startup_seconds is not None:
             times = structs.replace(times, startup_seconds=(before.startup_seconds or 0) + self._startup_seconds)
-        result = structs.replace(self.result, status=status, error=failure, time=times)
+        # A warning replaces an earlier attempt's with the same code, whose figures are outdated.
+        codes = {notice.code for notice in self.result.warnings}
+        warnings = [notice for notice in self._inherited if notice.code not in codes] + self.result.warnings
+        result = structs.replace(self.result, status=status, error=failure, time=times, warnings=warnings)
         if record:
             result = _with_record(result, record)
         if self.scored:

@@ -97,19 +97,16 @@ class _Run:
         job = None
         try:
             with self.caught.abruptly():
-                limit = self.plan.config.timeout
-                timed_out = RunError(
-                    f"The run passed its --timeout of {limit or 0:g} s while preparing its data.", kind="timeout"
-                )
-                with within(limit, timed_out):
-                    prepared = self._prepare()
+                timed_out = RunError("The run passed its --timeout while preparing its data.", kind="timeout")
+                with within(self.plan.config.timeout, timed_out, self.progress) as progress:
+                    prepared = self._prepare(progress)
                 self._lock_devices()
                 job = self._join_cluster(prepared)
             ending = self._run_workers(job)
         except GpubenchError as error:
             if self.plan.resume and job is None:
                 raise  # the stored run stays as it was
-            ending = Ending(Failure(error.kind, str(error), error.cause))
+            ending = Ending(Failure.of(error))
         except KeyboardInterrupt:
             ending = Ending(interrupted=True)
         except Exception as error:  # a bug must not leave the stored status as "running"
@@ -124,7 +121,7 @@ class _Run:
         try:
             return self._save(status, failure)
         except GpubenchError as error:  # with a full disk, the figures can still be shown
-            return self.recorder.current("failed", failure or Failure(error.kind, str(error)))
+            return self.recorder.current("failed", failure or Failure.of(error))
 
     def _save(self, status: Status = "running", failure: Failure | None = None) -> Result:
         result, self.saved_at = self.recorder.current(status, failure), time.monotonic()
@@ -132,7 +129,7 @@ class _Run:
             save_result(result)
         return result
 
-    def _prepare(self) -> Job:
+    def _prepare(self, progress: Progress) -> Job:
         """Open the data, build the job, and check that nothing to be scored was trained on."""
         if self.plan.device_error:
             raise self.plan.device_error
@@ -141,12 +138,12 @@ class _Run:
         plan, recorder = dataclasses.replace(self.plan, config=config), self.recorder
         if config.benchmark_log_dir and is_chief(plan):
             make_folder(Path(config.benchmark_log_dir))
-        if dataset := open_data(config, self.progress):
+        if dataset := open_data(config, progress):
             if plan.resume and recorder.result.data.fingerprint not in (None, dataset.fingerprint):
                 raise DataError(f"The data has changed since run {recorder.result.id} began, so it cannot be resumed.")
             recorder.record_dataset(plan, dataset)
-        job = prepare(plan, dataset, Path(recorder.result.run_dir), self.progress)
-        recorder.record_job(plan, job)
+        job = prepare(plan, dataset, Path(recorder.result.run_dir), progress)
+        recorder.record_job(job)
         check_batch_fits(plan, job)
         if dataset and plan.source and config.mode == "eval":
             recorder.warn(*leakage.check_scoring(plan.source, dataset, config.split))
@@ -196,7 +193,7 @@ class _Run:
         """Run the job while sampling resources, then score its outputs."""
         recorder, cluster = self.recorder, self.plan.placement.cluster
         self._save()
-        monitor_file = MONITOR_FILE if is_chief(self.plan) or not cluster else f"monitor-{cluster.index}.jsonl"
+        monitor_file = f"monitor-{cluster.index}.jsonl" if cluster and cluster.index else MONITOR_FILE
         with Sampler(Path(job.run_dir) / monitor_file, self.plan.gpus) as sampler:
             ending = supervise(
                 job,

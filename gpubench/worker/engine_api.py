@@ -197,8 +197,8 @@ class TrainingEngine(Protocol):
 # The optional parts. An engine's `EngineSpec.capabilities` lists those that it has, and planning refuses the rest.
 
 
-class ScoringModel(Protocol):
-    """What a model needs for validation, scores and `eval`."""
+class Model(TrainingModel, Protocol):
+    """A model with what validation, scores and `eval` need. Under --shard or --lora, it reads weights as LazyArrays."""
 
     def batches(self, source: Source, selection: InOrder) -> Iterable[Batch]:
         """Return the selection's batches, on their way to the devices. It can be iterated again."""
@@ -217,28 +217,15 @@ class ScoringModel(Protocol):
     def averaged_statistics(self) -> AbstractContextManager[None]:
         """Within, every replica holds the mean of the batch-norm statistics, which are then restored. Collective."""
 
-
-class LargeModel(Protocol):
-    """What a model and its trainer need for --shard and --lora. Its `read_weights` returns LazyArrays."""
-
     def save_weights(self, folder: Path) -> None:
-        """Write weights.npz, one array at a time, and any adapters. Collective."""
+        """For --shard and --lora: write weights.npz, one array at a time, and any adapters. Collective."""
 
     def predicting(self) -> AbstractContextManager[None]:
-        """Within, workers may call `predict` unequally often. Collective."""
+        """For --shard: within, workers may call `predict` unequally often. Collective."""
 
 
-class ShardedTrainer(Protocol):
-    """A trainer whose `snapshot` leaves out what is sharded."""
-
-    def save_shards(self, folder: Path) -> Arrays:
-        """Write each worker's shards, and return what the checkpoint must record of them. Collective."""
-
-    def load_shards(self, folder: Path, recorded: Arrays) -> None: ...
-
-
-class ProfilingEngine(Protocol):
-    """What an engine needs for --tensorboard, --profile and `diagnose`."""
+class Engine(TrainingEngine, Protocol):
+    """An engine with profiling (--tensorboard, --profile, `diagnose`), tracing (`estimate`) and hardware kernels."""
 
     def profiling(self, folder: Path) -> AbstractContextManager[Any]:
         """Within, trace every operation into `folder`."""
@@ -246,16 +233,8 @@ class ProfilingEngine(Protocol):
     def operation_seconds(self, action: Callable[[], Any]) -> dict[str, float]:
         """Trace `action`, and return the time of each operation or kernel in it, by name."""
 
-
-class TracingEngine(Protocol):
-    """What an engine needs for `estimate`, and for a run's expected throughput."""
-
     def traced(self, job: Job, task: Task | None = None) -> StepTrace:
         """Trace a step without a device. `task` is the job's, as its model completed it. It may raise `NotCounted`."""
-
-
-class KernelEngine(Protocol):
-    """What an engine needs for `hardware`."""
 
     def devices(self, replicas: Any) -> list[KernelDevice]:
         """Return this worker's devices, for the hardware tests."""
@@ -265,7 +244,7 @@ class KernelEngine(Protocol):
 
 
 class Trainer(BlockTrainer, Protocol):
-    """A trainer with what `ProfilingEngine` needs of it."""
+    """A trainer with what profiling needs, and --shard, under which `snapshot` leaves out what is sharded."""
 
     def read_block(self, steps: int) -> None:
         """Bring that many steps' batches to the devices, and drop them."""
@@ -276,11 +255,10 @@ class Trainer(BlockTrainer, Protocol):
     def weight_penalty(self) -> float:
         """Return what weight decay adds to the objective."""
 
+    def save_shards(self, folder: Path) -> Arrays:
+        """Write each worker's shards, and return what the checkpoint must record of them. Collective."""
 
-class Model(TrainingModel, ScoringModel, Protocol): ...
-
-
-class Engine(TrainingEngine, ProfilingEngine, TracingEngine, KernelEngine, Protocol): ...
+    def load_shards(self, folder: Path, recorded: Arrays) -> None: ...
 
 
 def rank_pattern(replicas: int, replica: int) -> np.ndarray:

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from gpubench.worker.batches.custom_pipeline import CustomPipeline, fed_targets
 from gpubench.worker.batches.selection import InOrder, scored_positions
 from gpubench.worker.batches.source import open_source, synthetic_batch
 from gpubench.worker.channel import Channel, Interrupted
-from gpubench.worker.engine_api import Batch, Engine, LargeModel, Model, Replicas
+from gpubench.worker.engine_api import Batch, Engine, Model, Replicas
 
 # Inference is timed until one of these (batches, seconds) is met: a p99 needs many, a slow model few.
 ENOUGH = ((200, 2.0), (3, 10.0))
@@ -64,7 +63,7 @@ class Evaluator(ABC):
         return Outputs(values, targets, positions, custom_loss)
 
     def _predicting(self) -> AbstractContextManager[None]:
-        return cast(LargeModel, self._model).predicting() if self._job.config.shard else nullcontext()
+        return self._model.predicting() if self._job.config.shard else nullcontext()
 
     def _may_continue(self, done: int, total: int | None) -> bool:
         """Report progress now and then, and return whether no signal has asked to stop."""

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from gpubench.dataset_info import Task
-from gpubench.protocol import Job
+from gpubench.protocol import Cycle, Job
 from gpubench.result import Block, Quality, Validation
 from gpubench.storage.atomic import make_folder
 from gpubench.worker.engine_api import Trainer
@@ -25,7 +25,7 @@ class TensorBoardLog:
     def __init__(self, folder: Path, job: Job, task: Task, trainer: Trainer) -> None:
         self._job, self._trainer = job, trainer
         self._file = make_folder(folder) / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
-        self._pending: list[tuple[Block, bool]] = []
+        self._pending, self._step = Cycle(), 0
         self._written_at = 0.0
         self._loss = "cross_entropy" if task.loss in ("softmax", "sigmoid") else task.loss
         self._write(0, [])  # so that the import is off the clock
@@ -46,25 +46,22 @@ class TensorBoardLog:
         self._write(step, [{"tag": tag, "simple_value": value} for tag, value in values.items() if value is not None])
 
     def block(self, block: Block, timed: bool) -> None:
-        self._pending.append((block, timed))
+        self._pending, self._step = self._pending.plus(block, timed), block.first_step + block.steps
         if time.monotonic() - self._written_at >= _EVERY_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         """Write one point for all blocks since the last."""
-        if not self._pending:
+        if not self._pending.steps:
             return
-        blocks = [block for block, _ in self._pending]
-        timed = [block for block, on_clock in self._pending if on_clock]
-        step = blocks[-1].first_step + blocks[-1].steps
         values = {
-            f"loss/{self._loss}": sum((b.loss or 0) * b.steps for b in blocks) / sum(b.steps for b in blocks),
+            f"loss/{self._loss}": self._pending.loss_sum / self._pending.steps,
             "loss/l2": self._trainer.weight_penalty(),
-            "learning_rate": rate_at(self._job.config, self._job.length, step - 1),
-            "examples_per_second": sum(b.examples for b in timed) / sum(b.seconds for b in timed) if timed else None,
+            "learning_rate": rate_at(self._job.config, self._job.length, self._step - 1),
+            "examples_per_second": self._pending.examples_per_second,
         }
-        self._scalars(step, values)
-        self._pending, self._written_at = [], time.monotonic()
+        self._scalars(self._step, values)
+        self._pending, self._written_at = Cycle(), time.monotonic()
 
     def quality(self, split: str, step: int, scores: Validation | Quality) -> None:
         self.flush()

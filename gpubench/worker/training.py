@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 from msgspec import structs
@@ -24,7 +23,7 @@ from gpubench.storage.runs.checkpoints import (
     step_of,
 )
 from gpubench.worker.channel import Channel
-from gpubench.worker.engine_api import Engine, Model, Replicas, ShardedTrainer, Trainer
+from gpubench.worker.engine_api import Engine, Model, Replicas, Trainer
 from gpubench.worker.evaluator import evaluator
 from gpubench.worker.own_work import OwnWork
 from gpubench.worker.schedule import rate_at
@@ -83,7 +82,7 @@ class TrainingWork:
                 train_seconds=record.warmup_seconds + sum(block.seconds for block in record.blocks),
                 train_loss=record.cycle.loss_sum / record.cycle.steps,
                 lr=rate_at(job.config, job.length, record.steps - 1),
-                examples_per_second=record.cycle.examples / record.cycle.seconds if record.cycle.seconds else None,
+                examples_per_second=record.cycle.examples_per_second,
                 loss=quality.loss,
                 accuracy=quality.accuracy,
                 mean_auc=quality.mean_auc,
@@ -124,7 +123,7 @@ class TrainingWork:
     def _saved_shards(self, step: int) -> Arrays:
         """Write this step's shards, but only once: a kill while they are overwritten would ruin a whole checkpoint."""
         if step not in self._shards:
-            self._shards = {step: cast(ShardedTrainer, self._trainer).save_shards(shards_folder(self._folder, step))}
+            self._shards = {step: self._trainer.save_shards(shards_folder(self._folder, step))}
             if self._replicas.is_chief and not has_its_shards(self._folder, step, self._shards[step]):
                 self._channel.warn(
                     "shards-apart",
@@ -142,7 +141,7 @@ class TrainingWork:
         self._trainer.restore(checkpoint.arrays)
         if self._job.config.shard:
             folder = shards_folder(self._folder, checkpoint.record.steps)
-            cast(ShardedTrainer, self._trainer).load_shards(folder, checkpoint.arrays)
+            self._trainer.load_shards(folder, checkpoint.arrays)
             self._shards = {checkpoint.record.steps: prefixed("shards", under("shards", checkpoint.arrays))}
         self.best = under("best", checkpoint.arrays)
         if self._job.config.pipeline in ("tfrecord", "own"):

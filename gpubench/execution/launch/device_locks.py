@@ -94,14 +94,12 @@ def _try_acquire(folder: Path, devices: dict[Path, str], share: str | None, held
 def _lock(file: BinaryIO, kind: int, wait_seconds: float = 0.0) -> bool:
     deadline = time.monotonic() + wait_seconds
     while True:
-        try:
+        with suppress(BlockingIOError):
             fcntl.flock(file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.002)
-        else:
             return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)
 
 
 def _write_holder(file: BinaryIO, share: str | None) -> None:

@@ -12,10 +12,9 @@ import msgspec
 from gpubench.cluster.interfaces import is_loopback, loopback_interface
 from gpubench.cluster.membership import TORCHRUN_VARIABLES, Cluster
 from gpubench.engine_specs import ENGINES
-from gpubench.protocol import OUT_OF_MEMORY, AnyEvent, Failed, ProcessJob
+from gpubench.protocol import OUT_OF_MEMORY, AnyEvent, ProcessJob
 from gpubench.result import Failure
 from gpubench.storage.scrubbed_log import ScrubbedLog
-from gpubench.storage.scrubbing import scrub
 from gpubench.system.cgroups import oom_kills
 from gpubench.system.visibility import visible_only
 
@@ -43,11 +42,6 @@ def _with_interface(env: dict[str, str], cluster: Cluster | None) -> dict[str, s
     interface = cluster.endpoint.interface if cluster and not one_host else loopback_interface()
     ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"} if interface else {}
     return env | {name: value for name, value in ours.items() if one_host or not env.get(name)}
-
-
-def _without_secrets(event: AnyEvent) -> AnyEvent:
-    """Scrub a failure here, since it goes on to other hosts, which do not know this one's secrets."""
-    return msgspec.structs.replace(event, message=scrub(event.message)) if isinstance(event, Failed) else event
 
 
 class Worker:
@@ -81,7 +75,7 @@ class Worker:
         """Return the events that have arrived, or None once the pipe has closed."""
         data = os.read(self.events, 1 << 20)
         *lines, self._unread = (self._unread + data).split(b"\n")
-        return [_without_secrets(_DECODER.decode(line)) for line in lines] if data else None
+        return list(map(_DECODER.decode, lines)) if data else None
 
     def ask_for_stacks(self) -> int:
         """Have the worker print its threads' stacks, and return where in its log they will begin."""

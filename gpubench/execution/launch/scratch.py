@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from gpubench.errors import RunError
@@ -25,18 +25,16 @@ def scratch_folder(keep_after: type[Exception] | tuple[()] = RunError) -> Iterat
         with suppress(OSError), _locked(stale):
             if stale.lstat().st_uid == os.getuid() and (stale / mark).exists():
                 shutil.rmtree(stale)
-    folder, keep = Path(tempfile.mkdtemp(prefix=_PREFIX)), False
-    with _locked(folder, wait=True):
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    with _locked(folder, wait=True), ExitStack() as removal:
+        removal.callback(shutil.rmtree, folder, ignore_errors=True)
         try:
             (folder / mark).touch()
             yield folder
         except keep_after:
-            keep = True
+            removal.pop_all()
             (folder / mark).unlink(missing_ok=True)
             raise
-        finally:
-            if not keep:
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -3,13 +3,17 @@
 Python delivers signals to the main thread only, so on any other thread no handler is installed.
 """
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+from gpubench.storage.progress import Progress
 
 _DUPLICATE_SECONDS = 0.3  # `timeout` signals the command and then its process group; count the two as one
 
@@ -43,12 +47,7 @@ class Caught:
             raise KeyboardInterrupt
 
 
-class _ThreadState(threading.local):
-    caught: Caught | None = None  # of the outermost `catching`
-    deadline: tuple[float, Exception] | None = None  # of `within`
-
-
-_state = _ThreadState()
+_outermost: ContextVar[Caught | None] = ContextVar("caught", default=None)  # this thread's first `catching`
 
 
 @contextmanager
@@ -71,10 +70,8 @@ def catching() -> Iterator[Caught]:
 
     Nested uses on one thread share a record, so a sweep sees the signal that ended its run.
     """
-    if _state.caught:
-        yield _state.caught
-        return
-    caught = _state.caught = Caught()
+    caught = _outermost.get() or Caught()
+    token = _outermost.set(caught)
     try:
         with (
             handling(signal.SIGINT, caught._record),
@@ -83,12 +80,12 @@ def catching() -> Iterator[Caught]:
         ):
             yield caught
     finally:
-        _state.caught = None
+        _outermost.reset(token)
 
 
 def stop_requested() -> bool:
     """Return whether the enclosing `catching` has recorded a signal."""
-    return bool(_state.caught and _state.caught.received)
+    return bool((caught := _outermost.get()) and caught.received)
 
 
 @contextmanager
@@ -112,34 +109,24 @@ def suspending_too(signal_workers: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def within(seconds: float | None, error: Exception) -> Iterator[None]:
+def within(seconds: float | None, error: Exception, progress: Progress) -> Iterator[Progress]:
     """Raise `error` in the block if it lasts longer than `seconds`.
 
-    On the main thread an alarm interrupts the block. Elsewhere the error comes from the block's next
-    `check_deadline`, or at its end.
+    On the main thread an alarm interrupts the block. Elsewhere the error comes from the next call of the `progress`
+    that this yields.
     """
+    deadline = time.monotonic() + (seconds or math.inf)
 
     def expire(number: int, frame: Any) -> None:
         raise error
 
-    if not seconds:
-        yield
-        return
-    with handling(signal.SIGALRM, expire) as has_alarm:
-        try:
-            if has_alarm:
-                signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8))
-            else:
-                _state.deadline = time.monotonic() + seconds, error
-            yield
-            check_deadline()
-        finally:
-            _state.deadline = None
-            if has_alarm:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+    def checked_progress(task: str, done: int, total: int | None, unit: str) -> None:
+        if time.monotonic() > deadline:
+            raise error
+        progress(task, done, total, unit)
 
-
-def check_deadline() -> None:
-    """Raise the error of this thread's `within`, if its time is up."""
-    if _state.deadline and time.monotonic() > _state.deadline[0]:
-        raise _state.deadline[1]
+    with ExitStack() as stack:
+        if seconds and stack.enter_context(handling(signal.SIGALRM, expire)):
+            stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8))
+        yield checked_progress

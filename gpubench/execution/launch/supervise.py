@@ -22,6 +22,7 @@ from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.launch.signals import Caught, suspending_too
 from gpubench.protocol import AnyEvent, Failed, Finished, Job, Phase, ProcessJob, Recorded, Warned
 from gpubench.result import Failure, Notice
+from gpubench.storage.scrubbing import scrub
 from gpubench.system.monitor.sampler import Sampler
 
 OnEvent = Callable[[AnyEvent], None]
@@ -69,7 +70,8 @@ def supervise(
         for worker in workers:
             if sampler:
                 sampler.watch(worker.process.pid)
-        ending = _Supervisor(job, workers, caught, on_event, peers, started or time.monotonic()).wait()
+        deadline = (started or time.monotonic()) + (job.config.timeout or float("inf"))
+        ending = _Supervisor(job, workers, caught, on_event, peers, deadline).wait()
         if sampler:
             sampler.note_peaks()
         return replace(ending, log_tail=workers[0].log_tail())
@@ -104,26 +106,23 @@ def _start(job: ProcessJob, cluster: Cluster | None, stack: ExitStack, on_event:
     return workers
 
 
+@dataclass
 class _Supervisor:
     """Polls the workers until they finish, fail, hang, time out or are interrupted."""
 
-    def __init__(
-        self,
-        job: ProcessJob,
-        workers: list[Worker],
-        caught: Caught,
-        on_event: OnEvent,
-        peers: Peers | None,
-        started: float,
-    ) -> None:
-        self._job, self._workers, self._peers = job, workers, peers
-        self._caught, self._on_event = caught, on_event
-        self._deadline = started + (job.config.timeout or float("inf"))
-        self._running = {worker.events: worker for worker in workers}
+    _job: ProcessJob
+    _workers: list[Worker]
+    _caught: Caught
+    _on_event: OnEvent
+    _peers: Peers | None
+    _deadline: float  # of --timeout
+
+    def __post_init__(self) -> None:
+        self._running = {worker.events: worker for worker in self._workers}
         # Only --timeout uses the wall clock. The other limits use this clock, which stops while suspended.
         self._awake_seconds, self._polled_at = 0.0, time.monotonic()
-        self._last_event_at = dict.fromkeys(workers, 0.0)
-        self._phase = dict.fromkeys(workers, Phase(name="Starting"))
+        self._last_event_at = dict.fromkeys(self._workers, 0.0)
+        self._phase = dict.fromkeys(self._workers, Phase(name="Starting"))
         self._failures: list[Failure] = []
         self._give_up_at = float("inf")
         self._training = self._stop_requested = self._interrupted = False
@@ -154,7 +153,7 @@ class _Supervisor:
             self._last_event_at[worker] = self._awake_seconds
             self._phase[worker] = event if isinstance(event, Phase) else Phase(name="working")
             self._training |= isinstance(event, Recorded)
-            if worker is self._workers[0]:
+            if worker is self._workers[0] and not isinstance(event, Failed):
                 self._on_event(event)
             if isinstance(event, Finished | Failed):
                 del self._running[worker.events]
@@ -168,7 +167,8 @@ class _Supervisor:
 
     def _fail(self, failure: Failure, wait_seconds: float = 0) -> None:
         """Record a failure, and stop waiting for the workers after at most `wait_seconds`."""
-        self._failures.append(failure)
+        # Scrubbed here, since it goes on to other hosts, which do not know this one's secrets.
+        self._failures.append(structs.replace(failure, message=scrub(failure.message)))
         self._give_up_at = min(self._give_up_at, self._awake_seconds + wait_seconds)
 
     def _ask_to_stop(self) -> None:

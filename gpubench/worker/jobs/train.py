@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
 
 import msgspec
 import numpy as np
@@ -14,7 +13,7 @@ from gpubench.result import WEIGHTS_FILE
 from gpubench.scoring.by_task import score
 from gpubench.storage.arrays import save_arrays
 from gpubench.worker.channel import Channel, Interrupted
-from gpubench.worker.engine_api import Engine, LargeModel, Model, Replicas
+from gpubench.worker.engine_api import Engine, Model, Replicas
 from gpubench.worker.jobs.common import checked_model, score_split, trainer_of
 from gpubench.worker.loop import Loop
 from gpubench.worker.training import TrainingWork
@@ -76,7 +75,7 @@ def _save_and_score(
         if training.best:
             model.write_weights(training.best)
         if job.config.shard or job.config.lora:
-            cast(LargeModel, model).save_weights(Path(job.run_dir))
+            model.save_weights(Path(job.run_dir))
         elif replicas.is_chief:
             save_arrays(Path(job.run_dir) / WEIGHTS_FILE, model.read_weights())
         if not job.config.no_eval:
