@@ -1,6 +1,5 @@
 """Complete flags and their values in a shell. This runs at each press of Tab, so it imports little and reads no run."""
 
-import copy
 import os
 import re
 from collections.abc import Iterable
@@ -22,11 +21,9 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-.")
 
 
 def with_suggestions(command: click.Command) -> click.Command:
-    """Return a copy of the command whose free-text values can be completed."""
-    command = copy.copy(command)
-    command.params = [copy.copy(param) for param in command.params]
+    """Let the command's free-text values be completed. They are parsed as before."""
     for param in command.params:
-        if isinstance(param.type, click.types.StringParamType):
+        if param.type is click.STRING:
             param.type = _Suggested()
     return command
 

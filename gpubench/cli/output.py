@@ -63,8 +63,8 @@ class Output:
         if self.is_console:
             print_parts(stdout(), parts())
             return
-        if self.kind not in (*FORMATS, *exports):
-            raise UsageError(f"Only `check` writes the format {self.kind}.")
+        if self.kind not in (known := dict.fromkeys([*FORMATS, *exports])):
+            raise UsageError(f"This report has no {self.kind} format. Choose from: {', '.join(known)}.")
         text = exports[self.kind]() if self.kind in exports else self._laid_out(parts, skipped)
         contents = scrub_names(text).encode(errors="backslashreplace")
         if self.path is None:

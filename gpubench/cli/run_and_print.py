@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -15,12 +15,10 @@ from gpubench.errors import EXIT_GATE, exit_code_of
 from gpubench.execution.launch.supervise import OnEvent
 from gpubench.execution.observer import Observer
 from gpubench.operations import RunOutcome
-from gpubench.protocol import AnyEvent
-from gpubench.report.sections.quality import gate_failure
+from gpubench.report.sections.run import errors
 from gpubench.report.terminal.console import say, stdout, warn
-from gpubench.report.terminal.file_progress import file_progress
+from gpubench.report.terminal.progress import ProgressDisplay
 from gpubench.report.terminal.results import print_repeats, print_run
-from gpubench.report.terminal.run_progress import live_progress
 from gpubench.result import LOG_FILE, Result
 from gpubench.storage.progress import Progress
 from gpubench.storage.runs.results import to_json
@@ -38,30 +36,16 @@ class Terminal(Observer):
 
     as_json: bool = False
     quiet: bool = False
-    _has_shown: bool = False
 
     @contextmanager
     def watch(self, title: str) -> Iterator[tuple[OnEvent, Progress]]:
-        """Show progress on files until the worker's first event, then the worker's: only one display can be live."""
-        with ExitStack() as files, ExitStack() as worker:
-            progress = files.enter_context(file_progress(self.quiet))
-            displays: list[OnEvent] = []
-
-            def on_event(event: AnyEvent) -> None:
-                if not displays:
-                    files.close()
-                    displays.append(worker.enter_context(live_progress(title, self.quiet)))
-                displays[0](event)
-
-            yield on_event, progress
+        with ProgressDisplay(title, self.quiet) as display:
+            yield display.on_event, display.on_files
 
     def warn(self, message: str) -> None:
         warn(message)
 
     def finished(self, result: Result) -> None:
-        if self._has_shown and not (self.as_json or self.quiet):
-            click.echo()
-        self._has_shown = True
         show(result, as_json=self.as_json, quiet=self.quiet)
 
     def exit(self, outcome: RunOutcome) -> NoReturn:
@@ -90,16 +74,14 @@ def show(result: Result, *, as_json: bool, quiet: bool) -> None:
         click.echo(to_json(result))
     elif (result.throughput or result.quality or result.script) and (trouble or not quiet):
         print_run(stdout(), result)
+        click.echo()
     for notice in result.warnings:
         if trouble or not quiet or notice.code not in ROUTINE_NOTICES:
             warn(notice.message)
-    for gate in result.gates:
-        if not gate.passed:
-            say(f"Gate failed: {gate_failure(gate)}")
     if result.config.get("log_placement") and result.model:
         say(f"Each operation's device is in {Path(result.run_dir) / LOG_FILE}")
-    if result.error:
-        say(f"Error: {result.error.message}")
-    elif result.status == "interrupted":
+    for error in errors(result):
+        say(error)
+    if result.status == "interrupted" and not result.error:
         hint = f" Resume it with `gpubench train --resume {shlex.quote(result.run_dir)}`."
         say("Interrupted." + (hint if result.mode == "train" else ""))

@@ -125,6 +125,18 @@ def span(low: str, high: str) -> str:
 
 
 @dataclass(frozen=True)
+class Headline:
+    """A key figure, which opens a page. As a value of `pairs` it is also a row of that table."""
+
+    name: str
+    value: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.value} {self.detail}".rstrip()
+
+
+@dataclass(frozen=True)
 class Section:
     """A titled table of plain text, for the terminal, Markdown and HTML alike.
 
@@ -139,6 +151,7 @@ class Section:
     notes: Sequence[str] = ()
     ids: bool = False  # the first column holds ids that users copy, so it wraps last
     wide: bool = False  # on a page, it takes the full width however few its columns
+    headlines: Sequence[Headline] = ()  # the key figures among the rows
 
     def is_text(self, column: int) -> bool:
         return not self.headers or column in self.text_columns or column - len(self.headers) in self.text_columns
@@ -149,15 +162,6 @@ class Alert(NamedTuple):
 
     severity: Literal["error", "warning"]
     text: str
-
-
-@dataclass(frozen=True)
-class Headline:
-    """A key figure, which opens a page."""
-
-    name: str
-    value: str
-    detail: str = ""
 
 
 def table(
@@ -173,7 +177,9 @@ def table(
 
 def pairs(title: str, values: Mapping[str, object], notes: Sequence[str] = ()) -> Section:
     """Return a section of labelled values, without those that are empty or None."""
-    return Section(title, [(label, str(value)) for label, value in values.items() if value], notes=notes)
+    rows = [(label, str(value)) for label, value in values.items() if value]
+    headlines = [value for value in values.values() if isinstance(value, Headline)]
+    return Section(title, rows, notes=notes, headlines=headlines)
 
 
 def capped(lines: Sequence[str]) -> list[str]:

@@ -12,8 +12,8 @@ from gpubench.machine_info import Resources
 from gpubench.protocol import Ready, Record, Recorded, Stepped
 from gpubench.report import style
 from gpubench.report.files.benchmark_log import write_benchmark_log
+from gpubench.report.terminal.progress import ProgressDisplay
 from gpubench.report.terminal.results import print_repeats, print_run
-from gpubench.report.terminal.run_progress import live_progress
 from gpubench.result import DataInfo, Gate, Inference, Target
 from tests.made_up import made_up_result
 from tests.report.stored import (
@@ -98,7 +98,7 @@ def test_only_a_classifier_is_shown_with_accuracy_and_auc(tmp_path, result):
 
 def test_the_best_loss_is_the_lowest():
     missed = language_result(target=Target(metric="loss", value=1.5, reached=False))
-    assert "Target validation loss 1.5 Not reached the best was 2.0000" in shown(missed)
+    assert "Target validation loss 1.5 Time not reached (the best was 2.0000)" in shown(missed)
 
 
 def test_a_loss_gate_has_a_maximum(capsys):
@@ -106,9 +106,10 @@ def test_a_loss_gate_has_a_maximum(capsys):
     show(language_result(gates=[gate]), as_json=False, quiet=True)
     out, err = capsys.readouterr()
     assert "Gate failed: loss is 2.0000; the maximum is 1.95." in err
-    assert "Maximum" in out
+    assert "the maximum is 1.95" in out
     floor = Gate(metric="accuracy", minimum=0.5, value=0.9, passed=True)
-    assert "accuracy minimum 0.5 0.9000 passed loss maximum 1.95" in shown(trained_result(gates=[floor, gate]))
+    text = shown(trained_result(gates=[floor, gate]))
+    assert "passed accuracy is 0.9000; the minimum is 0.5. FAILED loss is 2.0000; the maximum is 1.95." in text
 
 
 def test_repeats_of_a_language_model_are_in_tokens():
@@ -121,13 +122,13 @@ def test_repeats_of_a_language_model_are_in_tokens():
 def test_the_live_line_counts_tokens_and_gives_the_tasks_metrics(capsys):
     result, ticks = language_result(), iter(range(0, 1000, 20))
     block = structs.replace(result.blocks[0], examples=500, seconds=0.5)
-    with live_progress("run", False, clock=lambda: next(ticks)) as on_event:
-        on_event(Ready(model=result.model, tuning={}))
-        on_event(Stepped(block=block, timed=True, ended_at=1.0))
-        on_event(Recorded(record=Record(validation=result.validation[:4])))
+    with ProgressDisplay("run", False, clock=lambda: next(ticks)) as display:
+        display.on_event(Ready(model=result.model, tuning={}))
+        display.on_event(Stepped(block=block, timed=True, ended_at=1.0))
+        display.on_event(Recorded(record=Record(validation=result.validation[:4])))
     text = capsys.readouterr().err
     assert "64,000 tokens/s" in text
-    assert "validation loss 2.0000, perplexity 7.3891" in text
+    assert "Validation: epoch 4, loss 2.0000, perplexity 7.3891" in text
 
 
 def test_charts_have_the_tasks_units_and_keep_errors_apart_from_scores(tmp_path):
@@ -136,7 +137,8 @@ def test_charts_have_the_tasks_units_and_keep_errors_apart_from_scores(tmp_path)
     language, regression = Page(tmp_path / "run-0-0"), Page(tmp_path / "run-1-0")
     assert {"tokens/s", "whole run: 64,000", "nats per token", "perplexity"} <= set(language.drawn)
     assert language.drawn.count("target") == 1
-    assert {"Training tokens/s", "MFU", "by PyTorch's allocator"} <= set(language.text)
+    headlines = {"64,000", "tokens/s, 1,000 examples/s", "40.4%", "at PyTorch's peak, on the fullest GPU"}
+    assert {*headlines, "Loss on 300 test windows"} <= set(language.text)
     assert {"MAE", "RMSE", "R²", "loss"} <= set(regression.drawn)
     assert regression.tags.count("svg") == 4
 

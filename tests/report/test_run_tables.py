@@ -76,8 +76,8 @@ def test_a_thousand_classes_and_epochs_show_the_worst_and_the_ends():
 def test_targets_and_gates_say_how_they_ended():
     gate = Gate(metric="mean_auc", minimum=0.9, value=0.85, passed=False)
     text = shown(trained_result(gates=[gate], target=Target(metric="accuracy", value=0.99, reached=False)))
-    assert "Not reached the best was 0.8600" in text
-    assert "mean AUC 0.9 0.8500 FAILED" in text
+    assert "not reached (the best was 0.8600)" in text
+    assert "FAILED mean AUC is 0.8500; the minimum is 0.9." in text
 
 
 def test_an_evaluation_shows_latency_and_no_training():

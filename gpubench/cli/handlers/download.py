@@ -19,7 +19,7 @@ from gpubench.errors import UsageError
 from gpubench.models.pretrained import fetch_weights, model_of
 from gpubench.report.style import count, print_line
 from gpubench.report.terminal.console import stdout, warn
-from gpubench.report.terminal.file_progress import file_progress
+from gpubench.report.terminal.progress import ProgressDisplay
 from gpubench.storage import folders
 from gpubench.storage.atomic import make_folder
 from gpubench.storage.cache.download import check_mirror
@@ -39,7 +39,8 @@ def download(
     cache = folders.cache_dir(cache_dir)
     fetching = FetchRequest(cache, tuple(map(check_mirror, mirrors)), _parse_parts(parts))
     summary: dict[str, Any] = {"format": FORMAT, "data": None, "samples": None, "weights": None}
-    with file_progress(quiet) as progress:
+    with ProgressDisplay("Download", quiet) as display:
+        progress = display.on_files
         if weights:  # first, to report a wrong name before a long download
             model = model or model_of(weights)
             summary["weights"] = str(fetch_weights(weights, model, cache, fetching.mirrors, progress))

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from gpubench.analysis.machines.grouping import namesakes_apart
 from gpubench.analysis.machines.ranking import MachineComparison, are_several_machines, compare_machines
-from gpubench.cli.flags import FORMATS
 from gpubench.cli.handlers.hardware import show_reports
 from gpubench.cli.output import Output
-from gpubench.errors import DataError, UsageError
+from gpubench.errors import DataError
 from gpubench.report.files import exports
 from gpubench.report.sections.history import active_series
 from gpubench.report.sections.outline import ReportPart, machines_part, outline
@@ -23,8 +22,6 @@ from gpubench.storage.runs.store import RunStore, Selection
 def report(to: Output, targets: Sequence[str], tag: str | None, prices: dict[str, float], runs_dir: str | None) -> None:
     store = RunStore(folders.runs_dir(runs_dir), brief=False)
     if not (tag or prices) and (files := store.hardware_files(targets)):
-        if to.kind not in FORMATS:
-            raise UsageError(f"A hardware report has no {to.kind} format. Choose from: {', '.join(FORMATS)}.")
         show_reports([hardware_reports.load_report(file) for file in files], to, files)
         return
     selection = store.select(targets, warn, tag)

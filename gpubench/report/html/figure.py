@@ -3,11 +3,12 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,6 +20,8 @@ from gpubench.report.style import printable
 BLUE, ORANGE, GREEN, RED, GREY = "#2563eb", "#d97706", "#059669", "#dc2626", "#64748b"
 HALF, WIDE = (5.4, 2.9), (11.2, 2.9)  # inches: one column of the page, and both
 LONGEST_LABEL = 28
+MOST_MARKERS = 40
+MOST_POINTS = 300  # of a line: about one for every two pixels
 
 _TAB20 = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2))]
 _STYLE: dict[Any, Any] = {
@@ -63,6 +66,49 @@ def chart(title: str, draw: Callable[[Axes], None], caption: str = "", inches: t
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", transparent=True)
     return Chart(title, _inline(buffer.getvalue()), caption, wide=inches[0] > HALF[0])
+
+
+def line_chart(
+    title: str,
+    lines: Mapping[str, Sequence[tuple[float, float | None]]],
+    x_name: str,
+    y_name: str = "",
+    caption: str = "",
+    levels: Mapping[str, float] | None = None,
+    moments: Mapping[str, float] | None = None,
+) -> Chart | None:
+    """Draw named lines of (x, y) points, or return None if no y was measured. A y of None leaves a gap.
+
+    `levels` and `moments` are horizontal and vertical marks. A named y axis starts at zero, unless a y is negative.
+    """
+    arrays = {name: np.array(points, dtype=float).reshape(-1, 2) for name, points in lines.items()}
+    measured = {name: points for name, points in arrays.items() if np.isfinite(points[:, 1]).any()}
+    if not measured:
+        return None
+
+    def draw(axes: Axes) -> None:
+        if len(measured) <= 3:
+            axes.set_prop_cycle(color=[BLUE, ORANGE, GREEN])
+        for name, points in measured.items():
+            axes.plot(*map(_thinned, points.T), marker="o" if len(points) <= MOST_MARKERS else "", label=label(name))
+        for name, y in (levels or {}).items():
+            axes.axhline(y, color=GREY, linestyle="--", linewidth=1, label=name)
+        for name, x in (moments or {}).items():
+            axes.axvline(x, color=GREY, linestyle=":", linewidth=1, label=name)
+        axes.set(xlabel=x_name, ylabel=y_name)
+        axes.xaxis.set_major_formatter(thousands())
+        if y_name and axes.dataLim.ymin >= 0:
+            from_zero(axes, y_name)
+        legend_above(axes)
+
+    if (longest := max(map(len, measured.values()))) > MOST_POINTS:
+        caption = f"{caption} {longest:,} samples, averaged to {MOST_POINTS} points.".lstrip()
+    return chart(title, draw, caption)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    stretches = [part[np.isfinite(part)] for part in np.array_split(values, min(len(values), MOST_POINTS))]
+    return np.array([part.mean() if part.size else np.nan for part in stretches])
 
 
 def _inline(document: str) -> str:

@@ -14,7 +14,6 @@ from gpubench.report.html.figure import Chart
 from gpubench.report.html.group_charts import machine_charts, sweep_charts, trend_charts
 from gpubench.report.html.hardware_charts import hardware_cards
 from gpubench.report.html.run_charts import run_charts
-from gpubench.report.html.traces import trace_charts
 from gpubench.report.sections.outline import ReportPart
 from gpubench.report.style import Section, printable
 
@@ -33,9 +32,8 @@ def html_page(parts: Sequence[ReportPart], skipped: Sequence[str] = ()) -> str:
 def _cards(part: ReportPart) -> list[Chart | Section]:
     """Return a part's tables and charts in reading order: the summary tables, the charts, the long tables."""
     sections = part.sections
-    if run := part.run:
-        charts = [*run_charts(run), *trace_charts(run)]
-        return [*sections[:2], *charts, *sections[2:]]
+    if part.run:
+        return [*sections[:2], *run_charts(part.run), *sections[2:]]
     if part.hardware:
         return list(hardware_cards(part.hardware))
     if part.machines:

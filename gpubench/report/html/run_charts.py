@@ -1,32 +1,49 @@
-"""Charts of one run: its rate, its learning curves, and its ROC curves and AUCs."""
+"""Charts of one run: its rate, its learning curves, its ROC curves and AUCs, and the monitor's samples."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from matplotlib.axes import Axes
 
+from gpubench.analysis.history.series import grouped
 from gpubench.errors import DataError
+from gpubench.machine_info import Sample
 from gpubench.metrics import METRICS, metric_value
 from gpubench.report import style
 from gpubench.report.html import figure
-from gpubench.report.html.figure import BLUE, GREEN, GREY, HALF, ORANGE, Chart, chart, label
+from gpubench.report.html.figure import BLUE, GREY, HALF, ORANGE, Chart, chart, label, line_chart
 from gpubench.report.html.script_charts import script_charts
 from gpubench.report.sections.quality import MOST_CLASSES, validated_metrics, worst_classes
 from gpubench.report.sections.repeats import rate_unit
-from gpubench.result import ROC_FILE, ClassQuality, Quality, Result, RocCurves
+from gpubench.report.sections.run import gpu_label
+from gpubench.result import MONITOR_FILE, ROC_FILE, ClassQuality, Quality, Result, RocCurves
 from gpubench.storage.versioned import read_versioned
 
-MOST_MARKERS = 40
 _LOSS_NAMES = {"classification": "cross-entropy", "language": "nats per token"}
+# By title and unit: the field of a Sample for each line, or the field of a GpuSample, which has a line for each card.
+_HOST_TRACES = {
+    ("CPU", "%"): {"this run (100 is one core)": "cpu_percent", "host (100 is every core)": "host_cpu_percent"},
+    ("Memory", "GiB"): {"resident": "rss_bytes", "without mapped files": "heap_bytes"},
+}
+_GPU_TRACES = {
+    ("GPU utilisation", "%"): "utilization_percent",
+    ("GPU memory", "GiB"): "memory_bytes",
+    ("GPU power", "W"): "power_watts",
+    ("GPU temperature", "°C"): "temperature_celsius",
+    ("GPU clock", "MHz"): "sm_clock_mhz",
+}
 
 
 def run_charts(result: Result) -> list[Chart]:
     """Return the run's charts, ordered so that those of one height are side by side."""
     if result.script:
-        return [*script_charts(result.script), *filter(None, [_rate(result)])]
-    charts = [_rate(result), _loss(result), *_class_charts(result), *_validation(result)]
-    return [drawn for drawn in charts if drawn]
+        charts = [*script_charts(result.script), _rate(result)]
+    else:
+        charts = [_rate(result), _loss(result), *_class_charts(result), *_validation(result)]
+    return [drawn for drawn in (*charts, *_traces(result)) if drawn]
 
 
 def _class_charts(result: Result) -> list[Chart | None]:
@@ -40,82 +57,71 @@ def _class_charts(result: Result) -> list[Chart | None]:
 
 
 def _rate(result: Result) -> Chart | None:
-    blocks, total = [block for block in result.blocks if block.seconds > 0], result.throughput
-    if not blocks or total is None:
+    if result.throughput is None:
         return None
     unit, scale = rate_unit([result])
-
-    def draw(axes: Axes) -> None:
-        edges = [0.0, *itertools.accumulate(block.seconds for block in blocks)]
-        rates = [block.examples * scale / block.seconds for block in blocks]
-        axes.stairs(rates, edges, fill=True, color=BLUE, alpha=0.08)
-        axes.stairs(rates, edges, baseline=None, color=BLUE, linewidth=1.5, label="each block")
-        whole = f"whole run: {style.number(total.examples_per_second * scale)}"
-        axes.axhline(total.examples_per_second * scale, color=GREY, linestyle="--", linewidth=1, label=whole)
-        axes.set(xlim=(0, edges[-1]), xlabel="timed seconds")
-        figure.from_zero(axes, unit)
-        figure.legend_above(axes)
-
+    blocks = [block for block in result.blocks if block.seconds > 0]
+    ends = itertools.accumulate(block.seconds for block in blocks)
+    rates = [(end, block.examples * scale / block.seconds) for end, block in zip(ends, blocks, strict=True)]
+    whole = result.throughput.examples_per_second * scale
     off_the_clock = "Warm-up and compiling" if result.script else "Warm-up, evaluation and checkpoints"
-    return chart("Throughput over time", draw, f"{off_the_clock} are off this clock.")
+    caption, levels = f"{off_the_clock} are off this clock.", {f"whole run: {style.number(whole)}": whole}
+    return line_chart("Throughput over time", {"each block": rates}, "timed seconds", unit, caption, levels)
 
 
 def _loss(result: Result) -> Chart | None:
-    training = [(b.first_step + b.steps / 2, b.loss) for b in result.blocks if b.loss is not None]
-    validation = [(cycle.step, cycle.loss) for cycle in result.validation if cycle.loss is not None]
-    if not training and not validation:
-        return None
-
-    def draw(axes: Axes) -> None:
-        for name, points, color in (("training", training, BLUE), ("validation", validation, ORANGE)):
-            if points:
-                marker = "o" if len(points) <= MOST_MARKERS else ""
-                axes.plot(*zip(*points, strict=True), color=color, marker=marker, label=name)
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_formatter(figure.thousands())
-        _mark_target(axes, result, ["loss"])
-        name = "loss" if result.config.get("loss") else _LOSS_NAMES.get(result.data.task, "loss")
-        if axes.dataLim.ymin >= 0:
-            figure.from_zero(axes, name)
-        else:  # a custom loss may be negative
-            axes.set_ylabel(name)
-        figure.legend_above(axes)
-
-    synthetic = result.mode == "synthetic"
-    return chart("Loss", draw, "On one random batch: it says nothing about quality." if synthetic else "")
-
-
-def _mark_target(axes: Axes, result: Result, metrics: Sequence[str]) -> None:
-    if result.target and result.target.metric in metrics:
-        axes.axhline(result.target.value, color=GREY, linestyle="--", linewidth=1, label="target")
-
-
-def _validation(result: Result) -> list[Chart]:
-    """Chart the validation metrics. Scores that end at 1 and errors differ in scale, so each kind has a chart."""
-    measured = validated_metrics(result) if len(result.validation) > 1 else []
-    kinds = {
-        "Validation quality": [name for name in measured if METRICS[name].larger_is_better],
-        "Validation quality: lower is better": [name for name in measured if not METRICS[name].larger_is_better],
+    lines: dict[str, list[tuple[float, float | None]]] = {
+        "training": [(block.first_step + block.steps / 2, block.loss) for block in result.blocks],
+        "validation": [(cycle.step, cycle.loss) for cycle in result.validation],
     }
-    return [_curves(title, result, metrics) for title, metrics in kinds.items() if metrics]
+    name = "loss" if result.config.get("loss") else _LOSS_NAMES.get(result.data.task, "loss")
+    caption = "On one random batch: it says nothing about quality." if result.mode == "synthetic" else ""
+    return line_chart("Loss", lines, "step", name, caption, _target(result, ["loss"]))
 
 
-def _curves(title: str, result: Result, metrics: Sequence[str]) -> Chart:
-    cycles = result.validation
+def _target(result: Result, metrics: Sequence[str]) -> dict[str, float]:
+    return {"target": result.target.value} if result.target and result.target.metric in metrics else {}
 
-    def draw(axes: Axes) -> None:
-        marker = "o" if len(cycles) <= MOST_MARKERS else ""
-        for name, color in zip(metrics, itertools.cycle((BLUE, GREEN, ORANGE))):
-            points = [(cycle.epoch, value) for cycle in cycles if (value := metric_value(cycle, name)) is not None]
-            axes.plot(*zip(*points, strict=True), color=color, marker=marker, label=METRICS[name].label)
-        _mark_target(axes, result, metrics)
-        for cycle in cycles:
-            if cycle.step == result.best_step:
-                axes.axvline(cycle.epoch, color=GREY, linestyle=":", linewidth=1, label="weights kept")
-        axes.set_xlabel("epoch")
-        figure.legend_above(axes)
 
-    return chart(title, draw)
+def _validation(result: Result) -> Iterator[Chart | None]:
+    """Chart the validation metrics. Scores that end at 1 and errors differ in scale, so each kind has a chart."""
+    cycles = result.validation if len(result.validation) > 1 else []
+    kept = next(({"weights kept": cycle.epoch} for cycle in cycles if cycle.step == result.best_step), None)
+    for title, larger_is_better in (("Validation quality", True), ("Validation quality: lower is better", False)):
+        names = [name for name in validated_metrics(result) if METRICS[name].larger_is_better == larger_is_better]
+        lines = {METRICS[name].label: [(cycle.epoch, metric_value(cycle, name)) for cycle in cycles] for name in names}
+        yield line_chart(title, lines, "epoch", levels=_target(result, names), moments=kept)
+
+
+def _traces(result: Result) -> Iterator[Chart | None]:
+    """Chart the monitor's samples of the CPU, the memory and each GPU."""
+    samples = _read_samples(Path(result.run_dir) / MONITOR_FILE)
+    if len(samples) < 2:
+        return
+    host = [(sample.time - samples[0].time, sample) for sample in samples]
+    cards = grouped(((time, gpu) for time, sample in host for gpu in sample.gpus), lambda timed: timed[1].uuid)
+    for (title, unit), fields in _HOST_TRACES.items():
+        lines = {name: _trace(host, field) for name, field in fields.items()}
+        yield line_chart(title, lines, "seconds since the run began", unit)
+    for (title, unit), field in _GPU_TRACES.items():
+        lines = {gpu_label(result, uuid): _trace(readings, field) for uuid, readings in cards.items()}
+        yield line_chart(title, lines, "seconds since the run began", unit)
+
+
+def _trace(readings: Sequence[tuple[float, object]], field: str) -> list[tuple[float, float | None]]:
+    """Return one field of the timed readings, with bytes as GiB."""
+    divisor = 2**30 if field.endswith("_bytes") else 1
+    return [(time, (value := getattr(reading, field)) and value / divisor) for time, reading in readings]
+
+
+def _read_samples(path: Path) -> list[Sample]:
+    """Return the samples that can be decoded. A killed run leaves an incomplete last line."""
+    decoder, samples = msgspec.json.Decoder(Sample), []
+    with suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, msgspec.DecodeError):
+                samples.append(decoder.decode(line))
+    return [sample for sample in samples if sample.format == 1]
 
 
 def _read_curves(result: Result) -> dict[str, tuple[list[float], list[float]]]:

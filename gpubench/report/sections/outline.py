@@ -9,7 +9,7 @@ from gpubench.analysis.machines.ranking import MachineComparison
 from gpubench.analysis.sweep.summary import SweepSummary, summarise
 from gpubench.hardware_report import HardwareReport
 from gpubench.report import style
-from gpubench.report.sections import headlines, history
+from gpubench.report.sections import history
 from gpubench.report.sections.machines import machine_headlines, machine_sections
 from gpubench.report.sections.repeats import repeat_headlines, repeat_sections
 from gpubench.report.sections.run import conditions, device_name, problems, run_sections, run_title, workload_title
@@ -90,12 +90,16 @@ def _subtitle(runs: Sequence[Result], name: str) -> str:
 
 
 def _run(result: Result, in_full: bool, title: str | None = None) -> ReportPart:
+    sections = run_sections(result, in_full=in_full)
+    headlines = [headline for section in sections for headline in section.headlines]
+    if result.script and result.script.shares:
+        headlines.append(Headline("Verdict", result.script.verdict, result.script.reason))
     return ReportPart(
         title=title or run_title(result),
         subtitle=_subtitle([result], result.id),
         problems=problems(result),
-        headlines=headlines.run_headlines(result),
-        sections=run_sections(result, in_full=in_full),
+        headlines=headlines if result.status == "ok" else (),  # an unfinished run's figures are partial
+        sections=sections,
         run=result,
     )
 

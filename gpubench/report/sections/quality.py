@@ -5,8 +5,8 @@ from statistics import median
 
 from gpubench.metrics import METRICS, merit, metric_value
 from gpubench.report import style
-from gpubench.report.style import Section
-from gpubench.result import ClassQuality, Gate, Quality, Result, Validation
+from gpubench.report.style import Headline, Section
+from gpubench.result import ClassQuality, Gate, Quality, Result, Target, Validation
 
 MOST_EPOCHS = 12
 MOST_CLASSES = 20
@@ -34,10 +34,13 @@ def validated_metrics(result: Result) -> list[str]:
 
 
 def learning_sections(result: Result, *, in_full: bool) -> list[Section]:
-    sections = [validation(result, in_full=in_full), time_to_quality(result)]
+    sections = [validation(result, in_full=in_full)]
+    if result.target:
+        sections.append(time_to_quality(result, result.target))
     if result.quality:
         sections += [quality(result, result.quality), classes(result.quality, in_full=in_full)]
-    return [*sections, gates(result)]
+    gates = [("passed" if gate.passed else "FAILED", gate_text(gate)) for gate in result.gates]
+    return [*sections, Section("Gates", gates)]
 
 
 def validation(result: Result, *, in_full: bool) -> Section:
@@ -78,18 +81,14 @@ def _thinned(cycles: Sequence[Validation], best_step: int | None) -> Sequence[Va
     ]
 
 
-def time_to_quality(result: Result) -> Section:
-    target = result.target
-    if target is None:
-        return Section("")
-    rows = {"Target": f"validation {METRICS[target.metric].label} {target.value:g}"}
+def time_to_quality(result: Result, target: Target) -> Section:
+    goal = f"validation {METRICS[target.metric].label} {target.value:g}"
     if target.reached:
-        rows["Reached"] = f"after {style.duration(target.seconds)} of training, at step {style.count(target.steps)}"
+        outcome, detail = style.duration(target.seconds), f"of training, at step {style.count(target.steps)}"
     else:
         cycle = max(result.validation, key=lambda cycle: merit(cycle, target.metric), default=None)
-        best = metric_value(cycle, target.metric)
-        rows["Not reached"] = "nothing was validated" if best is None else f"the best was {style.score(best)}"
-    return style.pairs("Time to quality", rows)
+        outcome, detail = "not reached", f"(the best was {style.score(metric_value(cycle, target.metric))})"
+    return style.pairs("Time to quality", {"Target": goal, "Time": Headline(f"Time to {goal}", outcome, detail)})
 
 
 def is_partial(scores: Quality) -> bool:
@@ -119,13 +118,17 @@ def mean_auc_detail(scores: Quality) -> str:
 
 
 def quality(result: Result, scores: Quality) -> Section:
-    figures = {"Accuracy": scores.accuracy, "Top-5 accuracy": scores.top5_accuracy, "Loss": scores.loss}
-    rows = {name: style.score(value) for name, value in figures.items() if value is not None}
-    if "Loss" in rows and result.data.task == "language":
-        rows["Loss"] += " nats per token"
-    rows |= {heading(name): style.score(scores.metrics[name]) for name in METRICS if name in scores.metrics}
-    if result.data.task == "classification":
-        rows["Mean AUC"] = style.score(scores.mean_auc) + (f" ({mean_auc_detail(scores)})" if scores.classes else "")
+    details = {
+        "mean_auc": f"({mean_auc_detail(scores)})" if scores.classes else "",
+        "loss": "nats per token" if result.data.task == "language" else "",
+    }
+    rows: dict[str, object] = {}
+    for metric in METRICS:
+        if (value := metric_value(scores, metric)) is not None:
+            name = heading(metric) if rows else f"{heading(metric)} on {scope(result, scores)}"
+            figure = Headline(name, style.score(value), details.get(metric, ""))
+            rows[heading(metric)] = figure if metric in metrics_of(result) else str(figure)
+    rows["Top-5 accuracy"] = scores.top5_accuracy is not None and style.score(scores.top5_accuracy)
     aucs = [entry.auc for entry in scores.classes if entry.auc is not None]
     if len(scores.classes) > MOST_CLASSES and aucs:
         summary = {"lowest": min(aucs), "median": median(aucs), "highest": max(aucs)}
@@ -157,27 +160,8 @@ def classes(scores: Quality, *, in_full: bool) -> Section:
     return Section(title, rows, ("Class", "Positives", "AUC", "95% interval"), notes=notes if rows else ())
 
 
-def _limit(gate: Gate) -> tuple[str, str]:
-    """Return the kind of a gate's limit, and its value."""
-    return ("minimum", f"{gate.minimum:g}") if gate.minimum is not None else ("maximum", f"{gate.maximum:g}")
-
-
-def gate_failure(gate: Gate) -> str:
+def gate_text(gate: Gate) -> str:
     """Return a sentence such as "loss is 2.1000; the maximum is 1.95."."""
     value = "not measurable" if gate.value is None else style.score(gate.value)
-    return "{} is {}; the {} is {}.".format(METRICS[gate.metric].label, value, *_limit(gate))
-
-
-def gates(result: Result) -> Section:
-    kinds = {_limit(gate)[0] for gate in result.gates}
-    rows = [
-        (
-            METRICS[gate.metric].label,
-            " ".join(_limit(gate)) if len(kinds) > 1 else _limit(gate)[1],
-            style.score(gate.value),
-            "passed" if gate.passed else "FAILED",
-        )
-        for gate in result.gates
-    ]
-    limit = style.capital(kinds.pop()) if len(kinds) == 1 else "Limit"
-    return Section("Gates", rows, ("Metric", limit, "Measured", "Verdict"), text_columns=(0, 3))
+    kind, limit = ("maximum", gate.maximum) if gate.minimum is None else ("minimum", gate.minimum)
+    return f"{METRICS[gate.metric].label} is {value}; the {kind} is {limit:g}."

@@ -6,9 +6,9 @@ from gpubench.analysis.throughput import spread, step_seconds
 from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES
 from gpubench.report import style
-from gpubench.report.sections.quality import gate_failure, learning_sections
+from gpubench.report.sections.quality import gate_text, learning_sections
 from gpubench.report.sections.script import script_sections
-from gpubench.report.style import Alert, Section
+from gpubench.report.style import Alert, Headline, Section
 from gpubench.result import Result, Throughput
 
 _STATES = {"failed": "failed", "interrupted": "interrupted", "running": "still running, or killed"}
@@ -57,12 +57,16 @@ def run_sections(result: Result, *, in_full: bool = False) -> list[Section]:
     return [section for section in sections if section.rows or section.notes]
 
 
+def errors(result: Result, where: str = "") -> list[str]:
+    """Return a line for each failed gate, and for the run's error. `where` names the run among several."""
+    gates = [f"Gate failed{where}: {gate_text(gate)}" for gate in result.gates if not gate.passed]
+    return [*gates, f"Error{where}: {result.error.message}"] if result.error else gates
+
+
 def problems(result: Result, where: str = "") -> list[Alert]:
-    """Return the run's error, failed gates and warnings. `where` names the run among several."""
-    errors = [result.error.message] if result.error else []
-    errors += [gate_failure(gate) for gate in result.gates if not gate.passed]
+    """Return the run's errors, then its warnings."""
     warnings = [Alert("warning", f"Warning{where}: {notice.message}") for notice in result.warnings]
-    return [Alert("error", f"Error{where}: {message}") for message in errors] + warnings
+    return [Alert("error", line) for line in errors(result, where)] + warnings
 
 
 def conditions(result: Result) -> Section:
@@ -202,46 +206,49 @@ def inference_name(result: Result) -> str:
     return "Forward pass" if result.data.task == "language" else "Inference"
 
 
-def _arithmetic(result: Result, total: Throughput) -> dict[str, str]:
-    """Return the rows for model FLOP/s and MFU. A CPU has no rated peak, so its MFU is not reported as missing."""
-    if total.flops_per_second is None:
-        return {}
-    rows = {"Model FLOP/s": style.scaled(total.flops_per_second, "FLOP/s")}
-    if total.mfu is not None:
-        rows["MFU"] = f"{style.percent(total.mfu)} of the rated peak"
-    elif result.devices and result.devices.kind == "gpu":
-        rows["MFU"] = f"{style.MISSING}: no rated peak is known for this card and precision"
+def _rate_headline(name: str, text: str) -> Headline:
+    return Headline(name, *text.split(" ", 1))
+
+
+def _training(result: Result, total: Throughput) -> dict[str, object]:
+    """Return the rows on the timed steps. A CPU has no rated peak, so its MFU is not reported as missing."""
+    rate = rate_text(result, total.examples_per_second)
+    if result.script and total.tokens_per_second:
+        rate = f"{style.measure(total.tokens_per_second, 'tokens/s')}, {rate}"
+    rows: dict[str, object] = {"Training": _rate_headline("Training", rate)}
+    if total.tokens_per_second_per_gpu not in (None, total.tokens_per_second):
+        rows["Each GPU"] = style.measure(total.tokens_per_second_per_gpu, "tokens/s")
+    if expected := result.expected:
+        low = style.number(expected.low * (result.sequence_length or 1))
+        rows["Expected"] = f"{low} to {style.rate_text(expected.high, result.sequence_length)}, an estimate"
+    if total.flops_per_second is not None:
+        rows["Model FLOP/s"] = style.scaled(total.flops_per_second, "FLOP/s")
+        if total.mfu is not None:
+            rows["MFU"] = Headline("MFU", style.percent(total.mfu), "of the rated peak")
+        elif result.devices and result.devices.kind == "gpu":
+            rows["MFU"] = f"{style.MISSING}: no rated peak is known for this card and precision"
+    if scatter := spread(result.blocks):
+        over = f"over {scatter.blocks} blocks, {scatter.label}"
+        rows["Spread"] = Headline("Spread", f"± {style.percent(scatter.relative)}", over)
+    rows["Step time"] = Headline("Step time", style.duration(step_seconds(result.blocks)))
+    steps = sum(block.steps for block in result.blocks)
+    examples = style.counted(total.examples, "example")
+    rows["Timed"] = f"{steps:,} of {style.counted(result.steps or steps, 'step')}, {examples}"
     return rows
 
 
 def speed(result: Result) -> Section:
-    rows: dict[str, str | None] = {}
+    rows = _training(result, result.throughput) if result.throughput else {}
     notes = []
-    if total := result.throughput:
-        rows["Training"] = rate_text(result, total.examples_per_second)
-        if result.script and total.tokens_per_second:
-            rows["Training"] = f"{style.measure(total.tokens_per_second, 'tokens/s')}, {rows['Training']}"
-        if total.tokens_per_second_per_gpu != total.tokens_per_second and total.tokens_per_second_per_gpu:
-            rows["Each GPU"] = style.measure(total.tokens_per_second_per_gpu, "tokens/s")
-        if expected := result.expected:
-            tokens = result.sequence_length
-            ends = (style.number(end * (tokens or 1)) for end in (expected.low, expected.high))
-            rows["Expected"] = f"{' to '.join(ends)} {'tokens' if tokens else 'examples'}/s, an estimate"
-        rows |= _arithmetic(result, total)
-        if scatter := spread(result.blocks):
-            rows["Spread"] = f"± {style.percent(scatter.relative)} over {scatter.blocks} blocks, {scatter.label}"
-        rows["Step time"] = style.duration(step_seconds(result.blocks))
-        steps = sum(block.steps for block in result.blocks)
-        examples = style.counted(total.examples, "example")
-        rows["Timed"] = f"{steps:,} of {style.counted(result.steps or steps, 'step')}, {examples}"
-        if result.status != "ok":
-            notes.append("The run did not finish: these figures cover only what it had done.")
-    if result.script and result.throughput and (why := result.script.unavailable.get("flops_per_second")):
+    if rows and result.status != "ok":
+        notes.append("The run did not finish: these figures cover only what it had done.")
+    if rows and result.script and (why := result.script.unavailable.get("flops_per_second")):
         notes.append(f"FLOPs are not counted: {why}.")
     if result.skipped_steps is not None:
         rows["Skipped"] = f"{style.counted(result.skipped_steps, 'step')}, by loss scaling"
     if inference := result.inference:
-        rows[inference_name(result)] = rate_text(result, inference.examples_per_second)
+        name = inference_name(result)
+        rows[name] = _rate_headline(name, rate_text(result, inference.examples_per_second))
         if result.data.task == "language":
             notes.append("These are forward passes over whole windows of text. Generating text is far slower.")
         rows["Batch latency"] = (
@@ -254,7 +261,7 @@ def speed(result: Result) -> Section:
     return style.pairs(title, rows | _times(result), notes)
 
 
-def _times(result: Result) -> dict[str, str | None]:
+def _times(result: Result) -> dict[str, str]:
     time = result.time
     parts = {
         "Start-up": time.startup_seconds,
@@ -270,16 +277,16 @@ def _times(result: Result) -> dict[str, str | None]:
 
 def resources(result: Result) -> list[Section]:
     used, peak = result.resources, result.resources.framework_peak_bytes
+    heap = used.peak_heap_bytes and f"{style.size(used.peak_heap_bytes)} without mapped files"
+    resident = Headline("Peak memory", style.size(used.peak_rss_bytes), _listed("resident", heap))
+    allocated = Headline("GPU memory", style.size(peak), f"at {engine_title(result)}'s peak, on the fullest GPU")
     rows = {
         "CPU": _listed(
             used.cpu_percent is not None and f"{used.cpu_percent / 100:.2f} cores busy",
             used.host_cpu_percent is not None and f"whole host {used.host_cpu_percent:.0f}%",
         ),
-        "Peak memory": _listed(
-            used.peak_rss_bytes and f"{style.size(used.peak_rss_bytes)} resident",
-            used.peak_heap_bytes and f"{style.size(used.peak_heap_bytes)} without mapped files",
-        ),
-        "GPU memory": peak and f"{style.size(peak)} at {engine_title(result)}'s peak, on the fullest GPU",
+        "Peak memory": used.peak_rss_bytes and resident,
+        "GPU memory": peak and allocated,
         "Efficiency": used.examples_per_joule and style.measure(used.examples_per_joule, "examples per joule"),
     }
     # Energy is measured only on GPUs, so a CPU run does not report it as missing.

@@ -1,13 +1,13 @@
 """Consoles for stdout and stderr. Markup and emoji codes are off, so that users' text is printed as it is."""
 
 import re
+import textwrap
 
-from rich.cells import cell_len
 from rich.console import Console
 
 from gpubench.report.style import printable
 
-_WORD = re.compile(r"(?:`[^`]*`|\S)+")  # a command in backquotes counts as one
+_COMMAND = re.compile(r"`[^`]*`")
 
 
 def stdout() -> Console:
@@ -24,13 +24,9 @@ def wrapped(console: Console, text: str) -> str:
     """Wrap `text` between words on a terminal, which would break it mid-word. In a log it stays one line."""
     if not console.is_terminal:
         return text
-    lines: list[str] = []
-    for word in _WORD.findall(text):
-        if lines and cell_len(f"{lines[-1]} {word}") <= console.width:
-            lines[-1] += f" {word}"
-        else:
-            lines.append(word)
-    return "\n".join(lines)
+    # A command in backquotes must stay whole, so its spaces are hidden meanwhile.
+    text = _COMMAND.sub(lambda command: command.group().replace(" ", "\0"), text)
+    return textwrap.fill(text, console.width, break_long_words=False, break_on_hyphens=False).replace("\0", " ")
 
 
 def say(message: str) -> None:

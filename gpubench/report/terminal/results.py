@@ -24,7 +24,6 @@ def print_repeats(console: Console, results: Sequence[Result]) -> None:
     """Print the summary of the runs of one `--repeats`, if there are several."""
     if len(results) < 2:
         return
-    console.print()
     for section in repeat_sections(results):
         print_section(console, section)
     print_line(console, f"Group: {results[0].group}")

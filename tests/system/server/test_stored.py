@@ -59,7 +59,7 @@ def test_a_report_is_named_by_id_by_age_or_by_a_folder_that_has_no_runs(runs):
 @pytest.mark.parametrize(("arguments", "words"), [
     (["report", "hardware~1"], "The oldest is hardware."),
     (["compare", "hardware", "latest"], "cannot be mixed"),
-    (["report", "hardware", "--format", "github-action-benchmark"], "A hardware report has no"),
+    (["report", "hardware", "--format", "github-action-benchmark"], "has no github-action-benchmark format"),
 ])  # fmt: skip
 def test_what_cannot_be_shown_is_refused(runs, arguments, words):
     keep(runs, SLOW)
