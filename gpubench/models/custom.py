@@ -4,14 +4,15 @@ import ast
 import hashlib
 import importlib.util
 import inspect
+import itertools
 import re
-import runpy
 import sys
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gpubench.errors import UsageError
@@ -19,6 +20,7 @@ from gpubench.storage.folders import user_path
 
 _SHAPE_NAMES = ("input_shape", "image_shape", "shape")
 _CLASSES_NAMES = ("classes", "num_classes", "n_classes")
+_MODULE_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,11 @@ class CustomFile:
                             pending.append(beside)
         return packages
 
-    def load_function(self) -> Callable[..., Any]:
-        """Run the file as a module of its package, with no command-line arguments, and return its function."""
+    def load_function(self, module_name: str | None = None) -> Callable[..., Any]:
+        """Run the file as a module of its package, with no command-line arguments, and return its function.
+
+        The module stays in `sys.modules`, where `torch.compile` finds its globals, under a new name or the given one.
+        """
         package = self.path.parent
         while (package / "__init__.py").is_file() and (package.parent / "__init__.py").is_file():
             package = package.parent
@@ -71,8 +76,12 @@ class CustomFile:
             sys.path.insert(0, str(package))
         sys.path += [str(self.path.parent), str(package.parent), str(Path.cwd())]
         sys.argv[:] = [str(self.path)]
-        name = ".".join([*self.path.parent.relative_to(package.parent).parts, "<own>"])
-        function = runpy.run_path(str(self.path), run_name=name).get(self.function or "")
+        module = ModuleType(module_name or f"gpubench_custom_{next(_MODULE_NUMBERS)}")
+        module.__file__ = str(self.path)
+        module.__package__ = ".".join(self.path.parent.relative_to(package.parent).parts)
+        sys.modules[module.__name__] = module
+        exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module))
+        function = getattr(module, self.function or "", None)
         if not callable(function):
             raise UsageError(f"{self.path} has no function {self.function}.")
         return function

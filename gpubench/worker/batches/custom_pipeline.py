@@ -69,7 +69,8 @@ class CustomPipeline:
         file = custom.parse_pipeline(self.name)
         assert file is not None
         with refusing_errors(f"{self.name} failed for the split {split!r}"):
-            return file.load_function()(self.batch_size, split)
+            # Each validation opens it again. Under one name, the module of the last time is freed, with any data in it.
+            return file.load_function(f"gpubench_pipeline_{split}")(self.batch_size, split)
 
     def pair(self, batch: Any) -> tuple[Any, Any]:
         """Return a batch's inputs and targets, or refuse any other structure."""

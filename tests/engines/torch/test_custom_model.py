@@ -1,6 +1,7 @@
 """A user's module: what is refused, and what a synthetic run feeds it when no data set says."""
 
 import pytest
+import torch
 
 from gpubench.errors import UsageError
 from tests.engines.torch.harness import model_for
@@ -42,3 +43,27 @@ def test_a_module_that_cannot_train_on_the_data_is_refused(expression, message, 
 def test_without_a_data_set_the_first_layer_decides_the_inputs(expression, flags, shape, dtype, returning):
     task = model_for(model=returning(expression), **flags).task
     assert (task.inputs.shape, task.inputs.dtype, task.outputs) == (shape, dtype, 3)
+
+
+USES_A_GLOBAL = """
+from torch import nn
+
+FACTOR = {factor}
+
+class Net(nn.Linear):
+    def forward(self, x):
+        return FACTOR * super(Net, self).forward(x)
+
+def build():
+    return Net(7, 3)
+"""
+
+
+def test_a_module_that_uses_its_files_globals_compiles_even_once_another_file_is_loaded(tmp_path):
+    networks = []
+    for factor in (2, 3):
+        (file := tmp_path / f"net{factor}.py").write_text(USES_A_GLOBAL.format(factor=factor))
+        networks.append(model_for(model=str(file)).network)
+    batch = torch.ones(2, 7), torch.zeros(2, dtype=torch.int64)
+    for network in networks:
+        assert torch.compile(network, backend="eager")(*batch) == network(*batch)
