@@ -1,8 +1,9 @@
-"""Check that a model which is not built in fits the data, and load a custom loss. Both engines share this."""
+"""Try a model which is not built in, check that it fits the data, and load a custom loss. Both engines share this."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ from msgspec.structs import replace
 
 from gpubench.config import RunConfig
 from gpubench.dataset_info import ArraySpec, Task
+from gpubench.engine_specs import ENGINES
 from gpubench.errors import UsageError
 from gpubench.models import custom
-from gpubench.protocol import OUT_OF_MEMORY
+from gpubench.protocol import OUT_OF_MEMORY, Job
+from gpubench.storage.arrays import Arrays
 
 # What a model is offered where no data set decides.
 FREE_SIDE, FREE_CHANNELS, FREE_CLASSES, FREE_SEQUENCE = 224, 3, 1000, 128
+SHORT_SEQUENCE = 32
+_REDRAWS = 16  # logits stay between 0 and 1 through one redraw of the weights about once in four
 _ROUNDING = 2e-5  # of the largest logit. Experts that get other tokens add in another order
 _ROLES = {
     **dict.fromkeys(("outputs", "output", "logits", "y_pred", "pred", "preds", "predictions"), "outputs"),
@@ -44,12 +49,171 @@ def offered_inputs(config: RunConfig, task: Task) -> ArraySpec:
     return task.inputs or ArraySpec((side, side, FREE_CHANNELS), "uint8")
 
 
-def fitted_task(config: RunConfig, task: Task, found: tuple[int, ...], vocabulary: int | None, *, free: bool) -> Task:
-    """Return the task with what the data left open taken from the model, or refuse a model that does not fit.
+def wrong_type_error(engine: str, source: str, returned: Any, needed: str) -> UsageError:
+    """Return the error for a function that returned something else, which may be what another engine takes."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(returned).__mro__}
+    others = [name for name, spec in ENGINES.items() if name != engine and packages & set(spec.packages)]
+    advice = f" It is for --engine {others[0]}." if others else ""
+    return UsageError(f"{source} returned {type(returned).__name__}, not a {needed}.{advice}")
 
-    `found` is the shape of its outputs for one example, and `vocabulary` the rows of the table in which it looks
-    its inputs up. A `free` task has no data set at all.
-    """
+
+def custom_step_error(name: str, method: str) -> UsageError:
+    return UsageError(
+        f"{name} has a {method} of its own. gpubench would run its own loss and optimizer in place of that, and time "
+        "other work than yours. To time the real job, use `gpubench diagnose -- python train.py` with your script. "
+        "To time the network alone, return it without that method."
+    )
+
+
+def check_trainable(name: str, dtypes: list[str]) -> None:
+    """Refuse a model unless its trainable weights, which have these types, are all float32."""
+    if not dtypes:
+        raise UsageError(f"{name} has no trainable weights.")
+    if wrong := set(dtypes) - {"float32"}:
+        raise UsageError(f"The model's weights must be float32, but one is {min(wrong)}. Use --precision.")
+
+
+class Trial(ABC):
+    """Runs a custom model on made-up examples, in evaluation and in training mode, before any figure depends on it."""
+
+    returns_only_heads = False  # else an output that does not look like a head or a loss is taken for features
+
+    def __init__(self, model: Any, job: Job) -> None:
+        self.model, self.config, self.name = model, job.config, job.config.model
+        self.is_free = job.task.inputs is None  # no data set decides the task
+        self.training = False
+
+    @abstractmethod
+    def weights(self) -> dict[int, np.ndarray]:
+        """Return the float32 weights that `call` can replace, by their places."""
+
+    @abstractmethod
+    def call(self, batch: np.ndarray, replaced: dict[int, np.ndarray]) -> Arrays:
+        """Return the outputs in float32, the main one first, with these weights in place of the model's own.
+
+        It leaves the model as it was, and draws the same dropout masks each time.
+        """
+
+    def completed_task(
+        self, task: Task, batch: np.ndarray, vocabulary: int | None, warn: Callable[[str, str], None]
+    ) -> Task:
+        """Return the task with what the data left open taken from the model. Refuse one that would give a false score.
+
+        `batch` has two examples, and `vocabulary` is the rows of the table in which the model looks its inputs up.
+        """
+        if vocabulary and task.image:
+            raise UsageError(
+                f"{self.name} takes token ids, and {self.config.dataset} has images. Use a text or arrays, or time it "
+                "with `synthetic` and no --dataset."
+            )
+        tried = self._shortened(batch) if task.kind == "language" or (self.is_free and vocabulary) else batch
+        completed = None
+        for training in (False,) if self.config.mode == "eval" else (False, True):
+            self.training = training
+            (main, outputs), *others = self._tensors(tried, {}).items()
+            self._check_main_output(task, main, outputs, dict(others))
+            shape = outputs.shape[1:] if tried is batch else (batch.shape[1], outputs.shape[-1])
+            found = _fitted_task(self.config, task, shape, vocabulary, free=self.is_free)
+            if found != (completed := completed or found):
+                raise UsageError(f"{self.name} returns one shape in training mode, and another in evaluation.")
+            self._check_probabilities(found, tried, outputs)
+            self._check_causal(found, tried.shape[1])
+        heads = [
+            name for name, other in others if self.returns_only_heads or other.shape == outputs.shape or "loss" in name
+        ]
+        if heads and self.training:
+            warn("outputs-left-out", f"Only the model's output `{main}` enters the loss, and not: {', '.join(heads)}.")
+        return found
+
+    def _tensors(self, batch: np.ndarray, replaced: dict[int, np.ndarray]) -> Arrays:
+        mode = " in training mode" if self.training else ""
+        with refusing_errors(f"{self.name} cannot take inputs of shape {batch.shape[1:]} as its one argument{mode}"):
+            return self.call(batch, replaced)
+
+    def _outputs(self, batch: np.ndarray, replaced: dict[int, np.ndarray]) -> np.ndarray:
+        return next(iter(self._tensors(batch, replaced).values()))
+
+    def _shortened(self, ids: np.ndarray) -> np.ndarray:
+        """Return shorter sequences if the model takes them, as the logits of whole ones take gigabytes."""
+        if ids.ndim == 2 and ids.shape[1] > SHORT_SEQUENCE:
+            with suppress(UsageError):  # it takes only its full length
+                if self._outputs(ids[:, :SHORT_SEQUENCE], {}).shape[1:-1] == (SHORT_SEQUENCE,):
+                    return ids[:, :SHORT_SEQUENCE]
+        return ids
+
+    def _check_main_output(self, task: Task, main: str, outputs: np.ndarray, others: Arrays) -> None:
+        """Refuse outputs that are not a batch, or that look like features beside the real logits."""
+        if outputs.shape[:1] != (2,):
+            raise UsageError(f"{self.name} returns shape {outputs.shape} for two examples. Return a row for each.")
+        fits = [
+            name for name, other in others.items() if other.ndim == outputs.ndim and other.shape[-1] == task.outputs
+        ]
+        if fits and outputs.shape[-1] != task.outputs and main != "logits":
+            raise UsageError(
+                f"{self.name} returns several tensors, and it is `{fits[0]}` that fits the data. "
+                "Put the logits first, or name them `logits`."
+            )
+
+    def _check_probabilities(self, task: Task, batch: np.ndarray, outputs: np.ndarray) -> None:
+        """Refuse probabilities that would be read as logits, and the reverse."""
+        name, declared = self.name, self.config.outputs
+        if task.loss not in ("softmax", "sigmoid"):
+            if declared != "logits":
+                raise UsageError("--outputs probabilities is for a cross-entropy loss. Leave it out.")
+            return
+        independent = task.multi_label or outputs.ndim == 1 or outputs.shape[-1] == 1
+        in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
+        sums_to_one = in_range and outputs.ndim > 1 and bool((abs(outputs.sum(axis=-1) - 1) < 5e-3).all())
+        twice = declared == "logits" and (sums_to_one or (in_range and self._squashes(batch)))
+        unfit = declared == "probabilities" and not (in_range if independent else sums_to_one)
+        if self.training and (twice or unfit):  # evaluation mode has passed
+            raise UsageError(f"{name} returns probabilities in one mode and logits in the other. Return logits.")
+        if twice:
+            raise UsageError(
+                f"{name} returns probabilities, which would be squashed twice. Add --outputs probabilities."
+            )
+        if unfit:
+            need = "lie between 0 and 1" if independent else "are positive and sum to 1"
+            raise UsageError(f"--outputs probabilities needs outputs that {need}; those of {name} do not.")
+
+    def _squashes(self, batch: np.ndarray) -> bool:
+        """Tell whether the outputs lie between 0 and 1 whatever the weights, as only probabilities do."""
+        normal, weights = np.random.default_rng(0).standard_normal, self.weights()
+        for _ in range(_REDRAWS):
+            redrawn = {
+                place: weight * np.sign(normal(weight.shape, np.float32))
+                + (2 * normal(weight.shape, np.float32) if weight.ndim < 2 else 0)
+                for place, weight in weights.items()
+            }
+            outputs = self._outputs(batch, redrawn)
+            if ((outputs < 0) | (outputs > 1)).any():
+                return False
+        return True
+
+    def _check_causal(self, task: Task, length: int) -> None:
+        """Refuse a next-token model whose outputs change with later tokens, which it could copy."""
+        if task.kind != "language" or task.token_targets == "other" or self.config.mode == "synthetic" or length < 2:
+            return
+        assert task.inputs is not None
+        random, vocabulary = np.random.default_rng(0), max(min(task.inputs.vocabulary or task.outputs, task.outputs), 2)
+        ids = random.integers(1, vocabulary, size=(2, length))  # 0 is often padding
+        noise = {  # in place of weights that start at zero, which would hide a path
+            place: 0.1 * random.standard_normal(weight.shape, np.float32)
+            for place, weight in self.weights().items()
+            if not weight.any()
+        }
+        logits = self._outputs(ids, noise)
+        for first in {1, length // 2 + (length > 2), length - 1}:
+            changed = np.concatenate([ids[:, :first], (ids[:, first:] + 1) % vocabulary], axis=1)
+            if np.abs(self._outputs(changed, noise) - logits)[:, :first].max() > _ROUNDING * np.abs(logits).max():
+                raise UsageError(
+                    f"{self.name} is not causal: its outputs depend on later tokens, so it would see each token that "
+                    "it must predict. Mask its attention (in transformers, set is_decoder), or use a decoder."
+                )
+
+
+def _fitted_task(config: RunConfig, task: Task, found: tuple[int, ...], vocabulary: int | None, *, free: bool) -> Task:
+    """Return the task as `found`, the shape of one example's outputs, completes it; or refuse a misfit."""
     assert task.inputs is not None
     found, inputs = found or (1,), replace(task.inputs, vocabulary=vocabulary or task.inputs.vocabulary)
     if free and vocabulary and found[:-1] == inputs.shape:
@@ -70,62 +234,6 @@ def fitted_task(config: RunConfig, task: Task, found: tuple[int, ...], vocabular
     if task.kind == "language" and (vocabulary or task.outputs) < task.outputs:
         raise UsageError(f"{config.model} knows {vocabulary:,} tokens, and the text has {task.outputs:,}.")
     return replace(task, one_logit=True) if binary else replace(task, outputs=found[-1])
-
-
-def custom_step_error(name: str, method: str) -> UsageError:
-    return UsageError(
-        f"{name} has a {method} of its own. gpubench would run its own loss and optimizer in place of that, and time "
-        "other work than yours. To time the real job, use `gpubench diagnose -- python train.py` with your script. "
-        "To time the network alone, return it without that method."
-    )
-
-
-def modes_differ_error(name: str) -> UsageError:
-    return UsageError(f"{name} returns probabilities in one mode and logits in the other. Return logits.")
-
-
-def check_causal(config: RunConfig, task: Task, logits_of: Callable[[np.ndarray], np.ndarray], length: int) -> None:
-    """Refuse a next-token model whose outputs change with later tokens, which it could copy."""
-    if task.kind != "language" or task.token_targets == "other" or config.mode == "synthetic" or length < 2:
-        return
-    assert task.inputs is not None
-    vocabulary = max(min(task.inputs.vocabulary or task.outputs, task.outputs), 2)
-    ids = np.random.default_rng(0).integers(int(task.masks_zero), vocabulary, size=(2, length))
-    logits = logits_of(ids)
-    for first in {1, length // 2 + (length > 2), length - 1}:
-        changed = np.concatenate([ids[:, :first], (ids[:, first:] + 1) % vocabulary], axis=1)
-        if np.abs(logits_of(changed) - logits)[:, :first].max() > _ROUNDING * np.abs(logits).max():
-            raise UsageError(
-                f"{config.model} is not causal: its outputs depend on later tokens, so it would see each token that "
-                "it must predict. Mask its attention (in transformers, set is_decoder), or use a decoder."
-            )
-
-
-def check_probabilities(
-    config: RunConfig, task: Task, outputs: np.ndarray, squashes: Callable[[], bool], *, training: bool
-) -> None:
-    """Refuse probabilities that would be read as logits, and the reverse. Evaluation mode is checked first.
-
-    `squashes` tells whether the model always returns numbers from 0 to 1.
-    """
-    if task.loss not in ("softmax", "sigmoid"):
-        if config.outputs != "logits":
-            raise UsageError("--outputs probabilities is for a cross-entropy loss. Leave it out.")
-        return
-    independent = task.multi_label or outputs.ndim == 1 or outputs.shape[-1] == 1
-    in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
-    sums_to_one = in_range and outputs.ndim > 1 and bool((abs(outputs.sum(axis=-1) - 1) < 5e-3).all())
-    twice = config.outputs == "logits" and (sums_to_one or (in_range and squashes()))
-    unfit = config.outputs == "probabilities" and not (in_range if independent else sums_to_one)
-    if training and (twice or unfit):
-        raise modes_differ_error(config.model)
-    if twice:
-        raise UsageError(
-            f"{config.model} returns probabilities, which would be squashed twice. Add --outputs probabilities."
-        )
-    if unfit:
-        need = "lie between 0 and 1" if independent else "are positive and sum to 1"
-        raise UsageError(f"--outputs probabilities needs outputs that {need}; those of {config.model} do not.")
 
 
 def custom_loss(config: RunConfig, first: str) -> Callable[[Any, Any], Any] | None:

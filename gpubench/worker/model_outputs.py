@@ -27,8 +27,3 @@ def named_tensors(returned: Any, tensor_type: type[T], model: str = "The model")
 def main_output(returned: Any, tensor_type: type[T]) -> T:
     """Return the output that the loss is taken on: the one named for it, or else the first."""
     return returned if isinstance(returned, tensor_type) else next(iter(named_tensors(returned, tensor_type).values()))
-
-
-def left_out(main: str, others: list[str]) -> tuple[str, str]:
-    """Return the code and the message of the warning about auxiliary heads and losses."""
-    return "outputs-left-out", f"Only the model's output `{main}` enters the loss, and not: {', '.join(others)}."

@@ -17,8 +17,9 @@ from gpubench.dataset_info import IGNORED, Task
 from gpubench.engines.torch.feed import Pair
 from gpubench.engines.torch.random_state import SeparateRandom
 from gpubench.errors import UsageError
-from gpubench.worker.batches.custom_pipeline import UNSHARDED, CustomPipeline, in_same_order, is_one_hot
+from gpubench.worker.batches.custom_pipeline import CustomPipeline, is_one_hot, is_unsharded
 from gpubench.worker.channel import Channel
+from gpubench.worker.custom_model import wrong_type_error
 from gpubench.worker.engine_api import Replicas
 
 _BATCHES_PER_BROADCAST = 1024
@@ -41,10 +42,8 @@ class CustomLoader:
         with self._shared_random:
             self._loader = loader = self._pipeline.open(split)
         self.missing = loader is None
-        if type(loader).__module__.startswith("tensorflow"):
-            raise UsageError(f"{config.dataset} returns a tf.data.Dataset, which is for --engine tensorflow.")
-        if not (self.missing or isinstance(loader, Iterable)):
-            raise UsageError(f"{config.dataset} returned {type(loader).__name__} for {split!r}, not a DataLoader.")
+        if type(loader).__module__.startswith("tensorflow") or not (self.missing or isinstance(loader, Iterable)):
+            raise wrong_type_error("torch", pipeline.name, loader, "DataLoader")
         # Batches made ahead: those that the DataLoader's workers prefetch, and the one being copied to the GPU.
         self.buffered = getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0) + 1
         # The sampler of a map-style DataLoader, which says what each batch holds before any of it is loaded.
@@ -86,9 +85,8 @@ class CustomLoader:
             peeked = list(itertools.islice(batches, self._pipeline.peeked_batches))
         if batches is self._loader:  # it can be read only once
             self._loader = itertools.chain(peeked, batches)
-        if not in_same_order(replicas, [[part.cpu().numpy() for part in self._pair(batch)] for batch in peeked]):
+        if not is_unsharded(replicas, [[part.cpu().numpy() for part in self._pair(each)] for each in peeked], channel):
             return self.one_pass
-        channel.warn(*UNSHARDED)
 
         def every_nth() -> Iterator[Pair]:
             full = (pair for pair in self.one_pass() if len(pair[0]) >= size)

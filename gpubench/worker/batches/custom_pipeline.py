@@ -1,7 +1,7 @@
 """A custom input pipeline: `f(batch_size, split)`, which gives batches of (inputs, targets)."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from gpubench.dataset_info import IGNORED, ArraySpec, Task
 from gpubench.errors import DataError
 from gpubench.models import custom
+from gpubench.worker.channel import Channel
 from gpubench.worker.custom_model import refusing_errors
 
 if TYPE_CHECKING:
@@ -18,11 +19,6 @@ if TYPE_CHECKING:
 
 _PEEKED_EXAMPLES = 64
 _VARIED = 4  # changes of target among them. The shards of a sorted set have equal targets too, but fewer changes
-UNSHARDED = (
-    "unsharded-pipeline",
-    "Your pipeline gives every worker the same stream, so each reads all of it and keeps its share. If input limits "
-    "the rate, shard the stream by rank.",
-)
 
 
 class CustomBatches(NamedTuple):
@@ -38,15 +34,22 @@ def _differ(replicas: "Replicas", arrays: Iterable[np.ndarray]) -> bool:
     return len(set(replicas.of_each(checksum))) > 1
 
 
-def in_same_order(replicas: "Replicas", first_batches: Sequence[Sequence[np.ndarray]]) -> bool:
-    """Tell whether all workers read the same examples in the same order. Collective.
+def is_unsharded(replicas: "Replicas", first_batches: Sequence[Sequence[np.ndarray]], channel: Channel) -> bool:
+    """Tell, with a warning, whether all workers read the same examples in the same order. Collective.
 
     Random augmentation may change the inputs, so a varied sequence of equal targets shows it too.
     """
     inputs, targets = ([batch[part] for batch in first_batches] for part in (0, 1))
     other_inputs, other_targets = _differ(replicas, inputs), _differ(replicas, targets)
     changes = sum(bool(np.any(row != following)) for row, following in pairwise(chain(*targets)))
-    return not other_targets and (not other_inputs or changes >= _VARIED)
+    if other_targets or (other_inputs and changes < _VARIED):
+        return False
+    channel.warn(
+        "unsharded-pipeline",
+        "Your pipeline gives every worker the same stream, so each reads all of it and keeps its share. If input "
+        "limits the rate, shard the stream by rank.",
+    )
+    return True
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class CustomPipeline:
 
     @property
     def peeked_batches(self) -> int:
-        """How many `in_same_order` needs."""
+        """How many `is_unsharded` needs."""
         return -(-_PEEKED_EXAMPLES // self.batch_size)
 
     def is_shorter(self, replicas: "Replicas", length: float | None) -> bool:
@@ -75,14 +78,10 @@ class CustomPipeline:
     def pair(self, batch: Any) -> tuple[Any, Any]:
         """Return a batch's inputs and targets, or refuse any other structure."""
         if not isinstance(batch, tuple | list) or len(batch) != 2 or not all(hasattr(part, "shape") for part in batch):
-            parts = ""
-            if isinstance(batch, tuple | list):
-                parts = f" of {', '.join(type(part).__name__ for part in batch[:4])}"
-            elif isinstance(batch, Mapping):
-                parts = f" of {', '.join(map(str, batch))}"
+            parts = [type(part).__name__ for part in batch[:4]] if isinstance(batch, tuple | list) else []
             raise DataError(
                 f"{self.name} must give pairs of two tensors, (inputs, targets), and gave a "
-                f"{type(batch).__name__}{parts}. Have its collate function pick the two from it."
+                f"{type(batch).__name__}{f' of {parts}' if parts else ''}. Have its collate function pick the two."
             )
         return batch[0], batch[1]
 

@@ -1,9 +1,7 @@
 """Get a Keras model out of the user's saved file or code, or from keras.applications."""
 
 import inspect
-import json
-import zipfile
-from collections.abc import Iterator
+import re
 from typing import Any
 from unittest import mock
 
@@ -11,15 +9,16 @@ import keras
 import tensorflow as tf
 
 from gpubench import models
+from gpubench.config import RunConfig
 from gpubench.errors import UsageError, unknown_name
 from gpubench.models.custom import CustomFile
-from gpubench.worker.custom_model import refusing_errors
+from gpubench.worker.custom_model import refusing_errors, wrong_type_error
 
 
-def read_model(name: str, shape: tuple[int, ...], outputs: int) -> Any:
-    source = models.parse(name)
+def read_model(config: RunConfig, shape: tuple[int, ...], outputs: int) -> Any:
+    source = models.parse(config.model)
     file = source.file
-    with refusing_errors(f"Cannot load the model {name}"):
+    with refusing_errors(f"Cannot load the model {config.model}"):
         if file is None:
             model = _application(source.name, shape, outputs)
         elif file.function is None:
@@ -29,9 +28,7 @@ def read_model(name: str, shape: tuple[int, ...], outputs: int) -> Any:
             with mock.patch.object(tf.compat.v1, "reset_default_graph"):
                 model = file.build(shape, outputs)
     if not isinstance(model, keras.Model):
-        is_torch = any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)
-        other = " It is for --engine torch." if is_torch else ""
-        raise UsageError(f"{name} returned {type(model).__name__}, not a keras.Model.{other}")
+        raise wrong_type_error(config.engine, config.model, model, "keras.Model")
     return model
 
 
@@ -51,23 +48,9 @@ def _saved(file: CustomFile) -> Any:
     try:
         return keras.saving.load_model(file.path, compile=False, safe_mode=True)
     except (TypeError, ValueError) as error:
-        with zipfile.ZipFile(file.path) as archive:
-            description = json.loads(archive.read("config.json"))
-        description.pop("compile_config", None)
-        if not (custom := sorted(set(_custom_objects(description)))):
+        if not (custom := re.search(r"Could not locate (?:class|function) '(.+?)'", str(error))):
             raise
         raise UsageError(
-            f"{file} needs {', '.join(custom)}, whose code a .keras file does not hold. Write a FILE.py that defines "
+            f"{file} needs {custom[1]}, whose code a .keras file does not hold. Write a FILE.py that defines "
             "or imports it and whose `build()` returns `keras.saving.load_model(...)`, and use --model FILE.py."
         ) from error
-
-
-def _custom_objects(node: Any) -> Iterator[str]:
-    """Yield the classes and functions in a saved model's description that are not Keras' own."""
-    if isinstance(node, dict):
-        if node.get("registered_name") and not str(node.get("module")).startswith("keras."):
-            yield str(node["config"] if node.get("class_name") == "function" else node.get("class_name"))
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            yield from _custom_objects(child)

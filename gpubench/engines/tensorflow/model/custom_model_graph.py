@@ -1,29 +1,18 @@
-"""Read from its graph what a custom model does with its input and output, whichever layers or operations do it."""
+"""Read from its graph what a custom model does with its input, whichever layers or operations do it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-_PASSES_THROUGH = ("Identity", "IdentityN", "Cast", "Reshape", "Squeeze", "EnsureShape")
 _ARITHMETIC = ("Mul", "RealDiv", "Sub", "AddV2", "BiasAdd")
 _LOOK_UPS = ("GatherV2", "ResourceGather")
 _READS_ONLY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
-@dataclass(frozen=True)
-class GraphFacts:
-    squashes: bool  # it ends in a sigmoid or a softmax
-    scaler: str | None  # the operation that scales the input by a constant before any weight sees it
-    vocabulary: int | None  # the rows of the table in which it looks its input up
-
-
-def graph_facts(forward: Callable[[Any], Any], spec: Any) -> GraphFacts:
+def input_uses(forward: Callable[[Any], Any], spec: Any) -> tuple[str | None, int | None]:
+    """Return the operation that scales the input before any weight sees it, and the rows of a table that it indexes."""
     graph = tf.function(forward).get_concrete_function(spec).graph
-    last = graph.outputs[0].op
-    while last.type in _PASSES_THROUGH:
-        last = last.inputs[0].op
     from_input, from_weights = {graph.inputs[0].op}, set()
     scaler = vocabulary = None
     for operation in graph.get_operations():  # in the order of their making, so inputs come first
@@ -42,7 +31,7 @@ def graph_facts(forward: Callable[[Any], Any], spec: Any) -> GraphFacts:
             pixels = len(raw) == 1 and (raw[0].shape.num_elements() or 0) > spec.shape[0] * spec.shape[-1]
             if operation.type in _ARITHMETIC and pixels and raw[0].dtype.is_floating:
                 scaler = scaler or operation.name
-    return GraphFacts(last.type in ("Sigmoid", "Softmax"), scaler, vocabulary)
+    return scaler, vocabulary
 
 
 def _rows(table: Any) -> int:

@@ -12,9 +12,9 @@ import tensorflow as tf
 from gpubench.config import RunConfig
 from gpubench.dataset_info import IGNORED, Task
 from gpubench.engines.tensorflow.model.network import Network
-from gpubench.errors import UsageError
-from gpubench.worker.batches.custom_pipeline import UNSHARDED, CustomBatches, CustomPipeline, in_same_order
+from gpubench.worker.batches.custom_pipeline import CustomBatches, CustomPipeline, is_unsharded
 from gpubench.worker.channel import Channel
+from gpubench.worker.custom_model import wrong_type_error
 from gpubench.worker.engine_api import Replicas
 
 ASSUMED_BUFFER = 16  # batches that it may have prefetched in a pause: a data set does not tell
@@ -28,11 +28,7 @@ def _open(pipeline: CustomPipeline, split: str, seed: int) -> Any:
     if dataset is None:
         return None
     if not isinstance(dataset, tf.data.Dataset):
-        is_torch = type(dataset).__module__.startswith("torch")
-        other = " It is for --engine torch." if is_torch else " Wrap it in tf.data.Dataset.from_generator."
-        raise UsageError(
-            f"{pipeline.name} returned {type(dataset).__name__} for {split!r}, not a tf.data.Dataset.{other}"
-        )
+        raise wrong_type_error("tensorflow", pipeline.name, dataset, "tf.data.Dataset, as from_generator makes")
     pipeline.pair(dataset.element_spec)
     return dataset
 
@@ -78,10 +74,10 @@ def endless(pipeline: CustomPipeline, network: Network, replicas: Replicas, chan
     batches = dataset.filter(lambda inputs, _: tf.shape(inputs)[0] == size).map(fed).repeat()
     if replicas.workers == 1 or pipeline.is_shorter(replicas, _length(dataset)):
         return batches
-    if not in_same_order(replicas, list(_as_arrays(dataset.take(pipeline.peeked_batches)))):
-        return batches
-    channel.warn(*UNSHARDED)
-    return batches.shard(replicas.workers, replicas.worker_index)
+    peeked = list(_as_arrays(dataset.take(pipeline.peeked_batches)))
+    return (
+        batches.shard(replicas.workers, replicas.worker_index) if is_unsharded(replicas, peeked, channel) else batches
+    )
 
 
 def _fit(task: Task, columns: Any) -> Any:
