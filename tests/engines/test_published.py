@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from gpubench.worker.batches.source import open_source
-from gpubench.worker.weights.warm_start import published_weights
+from gpubench.worker.weights.warm_start import scored_weights
 
 
 def reference(real_data, name):
@@ -16,7 +16,7 @@ def reference(real_data, name):
 
 def loaded(harness, file, **flags):
     model = harness.model_for(weights=str(file), **flags)
-    model.write_weights(published_weights(model, file, print))
+    model.write_weights(scored_weights(model, file, print))
     return model
 
 

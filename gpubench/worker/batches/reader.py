@@ -12,10 +12,9 @@ import numpy as np
 from gpubench.worker.batches.decoder_pool import DecoderPool
 from gpubench.worker.batches.images import Decoder, Requests
 from gpubench.worker.batches.selection import Selection
-from gpubench.worker.batches.source import Source
+from gpubench.worker.batches.source import MOST_GATHERING_THREADS, Source
 
 T = TypeVar("T")
-_MOST_GATHERING_THREADS = 8  # more only contend for Python's lock
 
 
 class Reader(Generic[T]):
@@ -41,7 +40,7 @@ class Reader(Generic[T]):
                 self._pool = DecoderPool(self._decoder, self._requests.dtype, *sizes)
         self.ring = self._pool.images if self._pool and not self._delay else None
         # Chunks that are under way or ready. With --input-delay one thread makes them, as slow storage would.
-        gathering = 1 if self._delay or by_image else min(max(parallel, 1), _MOST_GATHERING_THREADS)
+        gathering = 1 if self._delay or by_image else min(max(parallel, 1), MOST_GATHERING_THREADS)
         self._ahead = max(-(-config.prefetch // self.chunk_steps), gathering) if config.prefetch else 0
         self._threads = ThreadPoolExecutor(gathering)
 

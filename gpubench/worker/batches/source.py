@@ -15,6 +15,7 @@ from gpubench.worker.batches.selection import Sampled, Shuffled
 # A call into Python costs as much as a tiny model's step, so small batches are gathered many at once.
 CHUNK_BYTES = 1 << 20
 MOST_STEPS_PER_CHUNK = 64
+MOST_GATHERING_THREADS = 8  # more only contend for Python's lock
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from gpubench.worker.engine_api import Engine, LargeModel, Model, Replicas
 from gpubench.worker.jobs.common import checked_model, score_split, trainer_of
 from gpubench.worker.loop import Loop
 from gpubench.worker.training import TrainingWork
-from gpubench.worker.weights.warm_start import is_loaded_with_model, starting_weights
+from gpubench.worker.weights.warm_start import load_weights
 
 
 def run(engine: Engine, job: Job, replicas: Replicas, channel: Channel) -> Finished:
     model = checked_model(engine, job, replicas, channel)
-    if job.weights_file and not is_loaded_with_model(job.config, path := Path(job.weights_file)):
-        model.write_weights(starting_weights(model, path, channel.warn))
+    if job.weights_file:
+        load_weights(model, Path(job.weights_file), channel.warn)
     trainer = trainer_of(job, model)
     training = TrainingWork(engine, job, model, trainer, replicas, channel)
     record = training.resume() if job.resume else Record()

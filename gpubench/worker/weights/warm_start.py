@@ -6,7 +6,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,14 +46,10 @@ def check_fit(needed: Mapping[str, Any], arrays: Mapping[str, Any], source: obje
     )
 
 
-def stored_weights(model: "Model", path: Path) -> Arrays:
-    return load_arrays(path, lazily=bool(model.config.shard or model.config.lora))
-
-
-def weights_to_load(model: "Model", arrays: Arrays) -> Arrays:
-    """Return the model's weights that a file must have. Adapters start afresh if it has none."""
-    has_adapters = any(".lora_" in name for name in arrays)
-    return {name: own for name, own in model.read_weights().items() if has_adapters or ".lora_" not in name}
+def load_weights(model: "Model", path: Path, warn: Callable[[str, str], None]) -> None:
+    """Give the model the file's weights: all of them for `eval`, and else those that training starts from."""
+    if not is_loaded_with_model(model.config, path):
+        model.write_weights((scored_weights if model.config.mode == "eval" else starting_weights)(model, path, warn))
 
 
 def starting_weights(model: "Model", path: Path, warn: Callable[[str, str], None]) -> Arrays:
@@ -65,14 +61,36 @@ def starting_weights(model: "Model", path: Path, warn: Callable[[str, str], None
     weighted, current = list(_with_weights(model.layer_weights())), model.read_weights()
     head = [] if model.task.kind == "language" else weighted.pop(_head_place(weighted, current, model.task)).weights
     arrays = _read(model, path, weighted)
-    current = weights_to_load(model, arrays)
     if is_state_dict(path) and head:
         if why := _why_new(head, arrays, current):
             warn("new-head", f"The head in {path.name} {why}, so {' and '.join(head)} start from random values.")
         else:
             head = []
-    arrays = {name: array for name, array in arrays.items() if name not in head}
-    check_fit({name: own for name, own in current.items() if name not in head}, arrays, path)
+    return _checked(arrays, current, path, spared=head)
+
+
+def scored_weights(model: "Model", path: Path, warn: Callable[[str, str], None]) -> Arrays:
+    """Return all of the file's arrays, checked. A published ImageNet head is cut down to Imagenette's classes."""
+    weighted, current, task = list(_with_weights(model.layer_weights())), model.read_weights(), model.task
+    arrays = _read(model, path, weighted)
+    known = model.config.weights != "none" and task.class_names and set(task.class_names) <= set(IMAGENET_PLACES)
+    head = weighted[_head_place(weighted, current, task)].weights if known else []
+    if head and all(name in arrays and IMAGENET_CLASSES in arrays[name].shape for name in head):
+        places = [IMAGENET_PLACES[name] for name in task.class_names]
+        arrays |= {name: np.take(arrays[name], places, arrays[name].shape.index(IMAGENET_CLASSES)) for name in head}
+        warn(
+            "fewer-classes",
+            f"The model chooses among these {len(places)} of its 1,000 classes, so it scores higher than on ImageNet.",
+        )
+    return _checked(arrays, current, path, spared=[])
+
+
+def _checked(arrays: Arrays, current: Arrays, path: Path, spared: list[str]) -> Arrays:
+    """Return the arrays but the `spared`, if they are what the model needs. Adapters start afresh if there are none."""
+    if not any(".lora_" in name for name in arrays):
+        current = {name: own for name, own in current.items() if ".lora_" not in name}
+    arrays, needed = ({name: each[name] for name in each if name not in spared} for each in (arrays, current))
+    check_fit(needed, arrays, path)
     return arrays
 
 
@@ -95,21 +113,6 @@ def _head_place(weighted: list[LayerWeights], current: Arrays, task: Task) -> in
     return places[-1] if places else -1
 
 
-def published_weights(model: "Model", path: Path, warn: Callable[[str, str], None]) -> Arrays:
-    """Return all of the file's arrays, head included. ImageNet's head is cut down to Imagenette's classes."""
-    weighted, current, task = list(_with_weights(model.layer_weights())), model.read_weights(), model.task
-    arrays, head = _read(model, path, weighted), weighted[_head_place(weighted, current, task)].weights
-    known = task.class_names and all(name in IMAGENET_PLACES for name in task.class_names)
-    if known and all(name in arrays and IMAGENET_CLASSES in arrays[name].shape for name in head):
-        places = [IMAGENET_PLACES[name] for name in task.class_names]
-        arrays |= {name: arrays[name].take(places, axis=arrays[name].shape.index(IMAGENET_CLASSES)) for name in head}
-        warn(
-            "fewer-classes",
-            f"The model chooses among these {len(places)} of its 1,000 classes, so it scores higher than on ImageNet.",
-        )
-    return arrays
-
-
 def is_loaded_with_model(config: RunConfig, path: Path) -> bool:
     """Return whether transformers reads this file as it builds the model: only it knows how each was once laid out."""
     return models.parse(config.model).kind == "hf" and is_state_dict(path)
@@ -119,7 +122,7 @@ def _read(model: "Model", path: Path, wanted: list[LayerWeights]) -> Arrays:
     if is_state_dict(path):
         return model.read_state_dict(path)
     if path.suffix == ".npz":
-        return stored_weights(model, path)
+        return load_arrays(path, lazily=bool(model.config.shard or model.config.lora))
     try:
         return _from_keras(path, model.layer_weights(), wanted)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
@@ -142,20 +145,13 @@ def _from_keras(path: Path, layers: list[LayerWeights], body: list[LayerWeights]
     with h5py.File(source, "r") as file:
         root = file.get("model_weights", file)
         stored = [own for own in (_legacy(root) if "layer_names" in root.attrs else _current(root, layers)) if own]
-    if len(stored) - len(body) not in (0, 1):  # with or without a head
+    theirs, ours = [len(arrays) for arrays in stored], [len(layer.weights) for layer in body]
+    if ours not in (theirs, theirs[:-1]):  # the file may have a head
         raise UsageError(
-            f"The weights in {path} do not fit: they are for {len(stored)} layers, and the model has "
-            f"{len(body)} before its head."
+            f"The weights in {path} do not fit: they are {sum(theirs)} arrays in {len(theirs)} layers, and the model "
+            f"takes {sum(ours)} in {len(ours)}, layer by layer."
         )
-    arrays: Arrays = {}
-    for layer, values in zip(body, stored, strict=False):
-        if len(values) != len(layer.weights):
-            raise UsageError(
-                f"The weights in {path} do not fit: layer {layer.name} has {len(layer.weights)} arrays, "
-                f"they {len(values)}."
-            )
-        arrays |= zip(layer.weights, values, strict=True)
-    return arrays
+    return dict(zip(chain(*(layer.weights for layer in body)), chain(*stored), strict=False))
 
 
 def _legacy(root: Any) -> Iterator[list[np.ndarray]]:

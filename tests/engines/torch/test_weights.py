@@ -14,7 +14,7 @@ from gpubench.engines.torch import engine
 from gpubench.engines.torch.model.state_dicts import for_module
 from gpubench.errors import UsageError
 from gpubench.storage.arrays import save_arrays
-from gpubench.worker.weights.warm_start import check_fit, published_weights, starting_weights
+from gpubench.worker.weights.warm_start import check_fit, scored_weights, starting_weights
 from tests.engines.torch.harness import REPLICAS, job_for, model_for
 from tests.jobs import QUIET, assert_same
 
@@ -234,7 +234,7 @@ def test_the_built_in_gpt2_takes_a_state_dict_of_transformers(tmp_path, short_te
     state = {name: one for name, one in saved_lm(tmp_path, "gpt2", **sizes).state_dict().items() if "bias" not in name}
     torch.save({"model": under("_orig_mod.", state)}, file := tmp_path / "ckpt.pt")
     model = engine.build(job_for(model="gpt-mini", dataset="text", data_dir=short_text), REPLICAS, QUIET)
-    arrays = published_weights(model, file, print)
+    arrays = scored_weights(model, file, print)
     assert arrays.keys() == model.read_weights().keys()
     np.testing.assert_array_equal(arrays["block3_up/kernel"], state["transformer.h.3.mlp.c_fc.weight"])
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gpubench.config import RunConfig
 from gpubench.engines.tensorflow.model.network import Network
-from gpubench.engines.tensorflow.pipelines import custom, packed, python, tfdata, tfrecord
+from gpubench.engines.tensorflow.pipelines import custom, indexed, tfrecord
 from gpubench.engines.tensorflow.pipelines.shards import record_files
 from gpubench.engines.tensorflow.strategy import Replicas
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
@@ -57,8 +57,8 @@ def batches(source: Source, selection: Selection, first_step: Any, local_replica
     if config.pipeline == "tfrecord":
         dataset = tfrecord.batches(source, record_files(source, channel), selection, first_step)
     else:
-        pipeline = {"packed": packed, "tfdata": tfdata, "python": python}[config.pipeline]
-        dataset = pipeline.batches(source, selection, first_step)
+        pipeline = {"packed": indexed.packed, "tfdata": indexed.tfdata, "python": indexed.python}[config.pipeline]
+        dataset = pipeline(source, selection, first_step)
     if config.input_delay and isinstance(selection, Shuffled):
         dataset = dataset.filter(lambda *_: _pause(config.input_delay))
     if config.prefetch:
@@ -147,7 +147,7 @@ class ChunkFeed(Feed):
     def __init__(self, source: Source) -> None:
         config, self.chunk_steps = source.config, source.steps_per_chunk
         self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
-        chunks = packed.chunks(source, source.training_order(), self._first_step)
+        chunks = indexed.packed_chunks(source, source.training_order(), self._first_step)
         ahead = -(-config.prefetch // self.chunk_steps) - config.parallel_calls  # each parallel call holds a chunk
         if ahead > 0:
             chunks = chunks.prefetch(ahead)

@@ -37,9 +37,7 @@ def build_module(job: Job, replicas: Replicas, channel: Channel) -> tuple[nn.Mod
         module = _built_in(job)
     else:
         module, task = custom_model.load(job, replicas.device, channel.warn)
-    if config.data_format == "channels_last" and (source.layered or task.image):
-        module = module.to(memory_format=torch.channels_last if not config.shard else torch.contiguous_format)
-    found = _with_block_flags(module, config)
+    found = _apply_flags(module, config, task)
     if config.shard and replicas.count > 1:
         blocks.shard(module, found, config, replicas)
     if isinstance(module, Llama):
@@ -59,9 +57,7 @@ def traced(job: Job, task: Task | None = None) -> StepTrace:
             module = read_module(config, task.inputs.shape, 0) if source.kind == "hf" else _built_in(job)
     else:  # only a trial with real values tells what it takes and returns
         module, task = custom_model.load(job, torch.device("cpu"), lambda code, message: None)
-    if config.data_format == "channels_last" and (source.layered or task.image):
-        module = module.to(memory_format=torch.channels_last)
-    found = _with_block_flags(module, config)
+    found = _apply_flags(module, config, task)
     network = Network(
         module, config, task, built_in=source.family is not None, custom_loss=custom_loss(config, "outputs")
     )
@@ -77,9 +73,12 @@ def traced(job: Job, task: Task | None = None) -> StepTrace:
         raise NotCounted(f"it fails on tensors without values: {reason}") from error
 
 
-def _with_block_flags(module: nn.Module, config: RunConfig) -> list[nn.Module]:
-    """Add adapters, recomputation and compiling as the run asks, and return the blocks if it treats them apart."""
-    if not models.parse(config.model).runs_by_blocks(config):
+def _apply_flags(module: nn.Module, config: RunConfig, task: Task) -> list[nn.Module]:
+    """Lay out, adapt, recompute and compile as the run asks, and return the blocks if it treats them apart."""
+    source = models.parse(config.model)
+    if config.data_format == "channels_last" and (source.layered or task.image):
+        module.to(memory_format=torch.contiguous_format if config.shard else torch.channels_last)
+    if not source.runs_by_blocks(config):
         return []
     found = blocks.find_blocks(module, config.model)
     if config.lora:

@@ -104,16 +104,8 @@ def operation_work(operation: Any, args: Any, result: Any) -> tuple[str, int] | 
     if (count := _count(operation, args, result)) is None:
         return None
     name = operation.overloadpacket.__name__
-    return (
-        "other"
-        if not count
-        else "attention"
-        if "attention" in name
-        else "convolution"
-        if "conv" in name
-        else "product",
-        count,
-    )
+    kind = next((kind for kind in ("attention", "convolution") if kind in name), "product")
+    return kind if count else "other", count
 
 
 def _count(operation: Any, args: Any, result: Any) -> int | None:
