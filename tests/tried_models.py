@@ -73,6 +73,26 @@ def tensorflow_peeking():
     return model
 
 
+def tensorflow_peeking_in_training():
+    """Its dropout draws without Keras' generators, and what it sees ahead passes through weights that start at zero."""
+    import keras
+    import tensorflow as tf
+
+    class Mix(keras.layers.Conv1D):
+        def call(self, x, training=False):
+            return tf.nn.dropout(x, 0.1) + super().call(x) if training else x
+
+    model = tensorflow_bigram()
+    model.add(Mix(TOKENS, 3, padding="same", kernel_initializer="zeros"))
+    return model
+
+
+def tensorflow_causal_with_dropout():
+    model = tensorflow_peeking_in_training()
+    model.layers[-1].padding = "causal"
+    return model
+
+
 def tensorflow_attention():
     import keras
 

@@ -102,5 +102,4 @@ def _weights_file(plan: Plan, run_dir: Path, progress: Progress) -> str | None:
     # LoRA's checkpoints leave the frozen weights out.
     if config.weights == "none" or (plan.resume and checkpoint_files(run_dir) and not config.lora):
         return None
-    source = config.source(config.weights)
-    return str(locate_weights(source, config.model, Path(config.cache_dir), Path(config.runs_dir), progress))
+    return str(locate_weights(config, progress))

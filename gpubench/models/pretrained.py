@@ -1,7 +1,6 @@
 """Turn a `--weights` value into a file on this machine, fetching it if need be, and pin a run's hub names."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,14 +15,13 @@ from gpubench.storage.progress import Progress, silent
 from gpubench.storage.runs.store import RunStore
 
 _DENSENET = "densenet121_weights_tf_dim_ordering_tf_kernels_notop.h5"
-IMAGENET = {
-    "densenet121": RemoteFile(
-        name=_DENSENET,
-        urls=(f"https://storage.googleapis.com/tensorflow/keras-applications/densenet/{_DENSENET}",),
-        md5="30ee3e1110167f948a6b9946edeeb738",
-        size=29_084_464,
-    )
-}
+IMAGENET_MODEL = "densenet121"  # the one that --weights imagenet is for
+IMAGENET = RemoteFile(
+    name=_DENSENET,
+    urls=(f"https://storage.googleapis.com/tensorflow/keras-applications/densenet/{_DENSENET}",),
+    md5="30ee3e1110167f948a6b9946edeeb738",
+    size=29_084_464,
+)
 HUB_SHA256 = {  # of the files at `hub.COMMITS`, to verify a mirror's copy
     "timm/resnet50.a1_in1k": "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
     "distilbert/distilgpt2": "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b",
@@ -77,15 +75,6 @@ def _file_in(folder: Path) -> Path | None:
     )
 
 
-def model_of(source: str) -> str:
-    """Return the model that published weights are for."""
-    name = hub.repository(source)
-    if timm := re.match(r"timm/(\w+)\.", name):
-        return timm[1] if timm[1].startswith("resnet") else f"timm:{timm[1]}"
-    other = "densenet121" if source == "imagenet" else f"hf:{source}"
-    return next((model for model, own in PUBLISHED.items() if own == name), other)
-
-
 def with_sources(config: RunConfig, earlier: Result | None = None) -> RunConfig:
     """Return the config with each hub name resolved to a commit, once for its configuration, tokenizer and weights.
 
@@ -111,11 +100,12 @@ def with_sources(config: RunConfig, earlier: Result | None = None) -> RunConfig:
     return dataclasses.replace(config, sources=sources or None)
 
 
-def locate_weights(source: str, model: str, cache_dir: Path, runs_dir: Path, progress: Progress = silent) -> Path:
+def locate_weights(config: RunConfig, progress: Progress = silent) -> Path:
     """Return the file of --weights. A local file, folder or run outranks a name that would be downloaded."""
-    if source != "imagenet" and (path := RunStore(runs_dir).path(source)):
+    source = config.source(config.weights)
+    if source != "imagenet" and (path := RunStore(Path(config.runs_dir)).path(source)):
         return _local_file(path, source).absolute()
-    return fetch_weights(source, model, cache_dir, (), progress)
+    return fetch_weights(source, config.model, Path(config.cache_dir), (), progress)
 
 
 def _local_file(path: Path, source: str) -> Path:
@@ -138,14 +128,14 @@ def _mirrored(source: str, cache_dir: Path) -> Path:
 
 
 def fetch_weights(
-    source: str, model: str, cache_dir: Path, mirrors: Sequence[str] = (), progress: Progress = silent
+    source: str, model: str | None, cache_dir: Path, mirrors: Sequence[str] = (), progress: Progress = silent
 ) -> Path:
     """Return the file that a name stands for. A copy from a mirror outranks the hub."""
     check_name(source, model)
     copy = _mirrored(source, cache_dir)
     if source == "imagenet" or mirrors or copy.is_file():
         hashes = (HUB_SHA256[source],) if source in HUB_SHA256 else ()
-        file = IMAGENET[model] if source == "imagenet" else RemoteFile(copy.name, (), hashes)
+        file = IMAGENET if source == "imagenet" else RemoteFile(copy.name, (), hashes)
         return fetch([file], copy.parent, mirrors=mirrors, progress=progress)[0]
     for name, shards in _FOLDER_FILES.items():
         if found := _file_in(hub.snapshot(source, name, name + INDEX, shards, PREPROCESSOR, progress=progress)):
@@ -153,25 +143,26 @@ def fetch_weights(
     raise UsageError(f"--weights {source}: the hub has no {' or '.join(_FOLDER_FILES)} under that name.")
 
 
-def check_name(source: str, model: str) -> None:
-    """Refuse a name that stands for no download, or for one that cannot fit the model."""
-    name, kind = hub.repository(source), models.parse(model).kind
-    if source == "imagenet":
-        if model not in IMAGENET:
-            raise UsageError(
-                f"--weights imagenet is for {', '.join(IMAGENET)}, not {model}. "
-                "For resnet50, use --weights timm/resnet50.a1_in1k."
-            )
-    elif not is_hub_name(source):
-        example = PUBLISHED.get(model, "timm/NAME")
+def check_name(source: str, model: str | None) -> None:
+    """Refuse a name that stands for no download, or for one that cannot fit the model, if there is one."""
+    name, kind = hub.repository(source), model and models.parse(model).kind
+    if source != "imagenet" and not is_hub_name(source):
+        example = PUBLISHED.get(model or "", "timm/NAME")
         raise UsageError(f"--weights {source}: no such file or run, and not a hub name such as {example}.")
-    elif name.startswith("timm/") and kind in ("built-in", "timm"):
+    if model is None or (source, model) == ("imagenet", IMAGENET_MODEL):
+        return
+    if source == "imagenet":
+        raise UsageError(
+            f"--weights imagenet is for {IMAGENET_MODEL}, not {model}. "
+            "For resnet50, use --weights timm/resnet50.a1_in1k."
+        )
+    if name.startswith("timm/") and kind in ("built-in", "timm"):
         # Many of timm's architectures differ in nothing that has weights, so only the names can tell.
         own = name.removeprefix("timm/").partition(".")[0]
         if own != model.removeprefix("timm:").partition(".")[0]:
             raise UsageError(f"--weights {source} does not fit the model {model}. Use --model timm:{own}.")
         if not model.startswith(("resnet", "timm:")):
-            other = ", or --weights imagenet" if model in IMAGENET else ""
+            other = ", or --weights imagenet" if model == IMAGENET_MODEL else ""
             raise UsageError(
                 f"Of timm's weights only the ResNets' fit a built-in model. "
                 f"Use --model timm:{own} --engine torch{other}."

@@ -79,7 +79,7 @@ def test_digits_never_name_a_data_dir_as_their_source(tmp_path):
 )
 def test_weights_come_from_a_mirror_with_no_need_for_model(site, tmp_path, monkeypatch, weights, name):
     write_files(site / "weights", {name: b"weights"})
-    monkeypatch.setitem(pretrained.IMAGENET, "densenet121", published(site / "weights" / name))
+    monkeypatch.setattr(pretrained, "IMAGENET", published(site / "weights" / name))
     result = download("--weights", weights, "--mirror", site.as_uri(), "--cache-dir", tmp_path / "c", "--json")
     assert json.loads(result.stdout)["weights"] == str(tmp_path / "c" / "weights" / name)
     assert (tmp_path / "c" / "weights" / name).read_bytes() == b"weights"

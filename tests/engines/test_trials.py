@@ -47,11 +47,19 @@ def test_a_model_that_sees_ahead_may_tag_tokens_but_not_predict_the_next(harness
     assert harness.model_for("train", model=mine("peeking"), dataset=mine("tags")).task.token_targets == "other"
 
 
-def test_a_model_that_sees_ahead_only_in_training_is_refused(short_text):
-    model = tried_models.torch_peeking_in_training.__name__
+def on_letters(short_text):
     (text := Path(short_text).with_name("letters.txt")).write_text("abcdefghijkl" * 400)
+    return {"dataset": "text", "data_dir": str(text), "sequence_length": 8}
+
+
+def test_a_model_that_sees_ahead_only_in_training_is_refused(harness, mine, short_text):
     with pytest.raises(UsageError, match="is not causal"):
-        torch.model_for("train", model=f"{FILE}:{model}", dataset="text", data_dir=str(text), sequence_length=8)
+        harness.model_for("train", model=mine("peeking_in_training"), **on_letters(short_text))
+
+
+def test_a_keras_models_dropout_is_not_taken_for_seeing_ahead(short_text):
+    model = tensorflow.model_for("train", model=f"{FILE}:tensorflow_causal_with_dropout", **on_letters(short_text))
+    assert not model.network.model.layers[-1].kernel.numpy().any()  # the trial's noise has gone again
 
 
 @pytest.mark.worker

@@ -16,7 +16,7 @@ from gpubench.datasets.samples import samples as choose_samples
 from gpubench.datasets.text.open import token_counts
 from gpubench.datasets.text.tokenizing import locate_tokenizer
 from gpubench.errors import UsageError
-from gpubench.models.pretrained import fetch_weights, model_of
+from gpubench.models.pretrained import fetch_weights
 from gpubench.report.style import count, print_line
 from gpubench.report.terminal.console import stdout, warn
 from gpubench.report.terminal.file_progress import file_progress
@@ -41,7 +41,6 @@ def download(
     summary: dict[str, Any] = {"format": FORMAT, "data": None, "samples": None, "weights": None}
     with file_progress(quiet) as progress:
         if weights:  # first, to report a wrong name before a long download
-            model = model or model_of(weights)
             summary["weights"] = str(fetch_weights(weights, model, cache, fetching.mirrors, progress))
         if dataset:
             local_copy = _local_copy(

@@ -1,6 +1,7 @@
 """Write a SavedModel that goes from raw images to classes, and needs only TensorFlow to load."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +30,6 @@ def export(job: Job, channel: Channel) -> Finished:
     return Finished()
 
 
-def _preprocessing(network: Network) -> tuple[Callable[[Any], Any], Callable[[Any], Any], int]:
-    """Return what evaluation does to one decoded image and to one file, and the channels that result."""
-    image = network.task.image
-    assert image is not None
-    framing = Framing(image.framing, network.config.image_size, augment=False)
-    shape = image.stored_shape
-
-    def from_pixels(image: Any) -> Any:
-        if shape:
-            return decoding.framed(decoding.stored(image, shape), None, framing)
-        return decoding.resized(decoding.boxed(decoding.with_channels(image, 3), None, framing), framing.side)
-
-    return from_pixels, lambda data: decoding.decoded(data, None, framing, shape), shape[2] if shape else 3
-
-
 class _Served(tf.Module):
     """Tracks the bare variables, not the Keras model, so that nothing of Keras is saved."""
 
@@ -51,8 +37,17 @@ class _Served(tf.Module):
         super().__init__()
         self.model_variables = [variable.value for variable in network.model.variables]
         self.class_names = tf.Variable(network.task.class_names, trainable=False)
-        from_pixels, from_file, channels = _preprocessing(network)
-        image = tf.TensorSpec([network.config.image_size] * 2 + [channels], tf.uint8)
+        assert network.task.image is not None
+        framing = Framing(network.task.image.framing, network.config.image_size, augment=False)
+        stored = network.task.image.stored_shape
+        image = tf.TensorSpec([framing.side, framing.side, stored[2] if stored else 3], tf.uint8)
+        # What evaluation does to one decoded image, and to one file.
+        from_file = partial(decoding.decoded, draws=None, framing=framing, stored_shape=stored)
+
+        def from_pixels(pixels: Any) -> Any:
+            if stored:
+                return decoding.framed(decoding.stored(pixels, stored), None, framing)
+            return decoding.resized(decoding.boxed(decoding.with_channels(pixels, 3), None, framing), framing.side)
 
         def classify(prepare: Callable[[Any], Any], inputs: Any) -> dict[str, Any]:
             logits = network.logits(tf.map_fn(prepare, inputs, fn_output_signature=image), training=False)

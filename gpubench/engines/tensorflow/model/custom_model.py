@@ -1,19 +1,23 @@
 """Load a model that is not built in (the user's, or one of keras.applications), and check that it fits the data."""
 
+import inspect
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 from msgspec.structs import replace
 
+from gpubench import models
 from gpubench.config import RunConfig
 from gpubench.dataset_info import ArraySpec, ImageSpec, Task
-from gpubench.engines.tensorflow.model.custom_model_file import read_model
 from gpubench.engines.tensorflow.model.custom_model_graph import input_uses
-from gpubench.errors import UsageError
+from gpubench.errors import UsageError, unknown_name
+from gpubench.models.custom import CustomFile
 from gpubench.protocol import Job
 from gpubench.storage.arrays import Arrays
 from gpubench.worker import custom_model as checks
@@ -57,7 +61,7 @@ def load(job: Job, policy: str, channel: Channel) -> tuple[Any, Task]:
     """Return the model, and the task with whatever the data left open filled in from the model."""
     config, task = job.config, job.task
     name, inputs, free = config.model, checks.offered_inputs(config, task), task.inputs is None
-    model = read_model(config, inputs.shape, task.outputs or checks.FREE_CLASSES)
+    model = _read_model(config, inputs.shape, task.outputs or checks.FREE_CLASSES)
     for method in _STEP_METHODS:
         if not getattr(type(model), method).__module__.startswith("keras.") and config.mode != "eval":
             raise checks.custom_step_error(name, method)
@@ -95,6 +99,47 @@ def load(job: Job, policy: str, channel: Channel) -> tuple[Any, Task]:
         task = replace(task, masks_zero=True)
     _apply_policy(model, policy)
     return model, task
+
+
+def _read_model(config: RunConfig, shape: tuple[int, ...], outputs: int) -> Any:
+    source = models.parse(config.model)
+    file = source.file
+    with checks.refusing_errors(f"Cannot load the model {config.model}"):
+        if file is None:
+            model = _application(source.name, shape, outputs)
+        elif file.function is None:
+            model = _saved(file)
+        else:
+            # `clear_session` resets the graph, which would take the distribution strategy's scope with it.
+            with mock.patch.object(tf.compat.v1, "reset_default_graph"):
+                model = file.build(shape, outputs)
+    if not isinstance(model, keras.Model):
+        raise checks.wrong_type_error(config.engine, config.model, model, "keras.Model")
+    return model
+
+
+def _application(name: str, shape: tuple[int, ...], outputs: int) -> Any:
+    """Return a model of keras.applications with random weights, which returns logits and does not scale its input."""
+    known = {each.lower(): member for each, member in vars(keras.applications).items() if inspect.isfunction(member)}
+    if name.lower() not in known:
+        raise unknown_name("model of keras.applications", name, known)
+    function = known[name.lower()]
+    unscaled = (
+        {"include_preprocessing": False} if "include_preprocessing" in inspect.signature(function).parameters else {}
+    )
+    return function(weights=None, input_shape=shape, classes=outputs, classifier_activation=None, **unscaled)
+
+
+def _saved(file: CustomFile) -> Any:
+    try:
+        return keras.saving.load_model(file.path, compile=False, safe_mode=True)
+    except (TypeError, ValueError) as error:
+        if not (custom := re.search(r"Could not locate (?:class|function) '(.+?)'", str(error))):
+            raise
+        raise UsageError(
+            f"{file} needs {custom[1]}, whose code a .keras file does not hold. Write a FILE.py that defines "
+            "or imports it and whose `build()` returns `keras.saving.load_model(...)`, and use --model FILE.py."
+        ) from error
 
 
 def _encoded_tokens(model: Any) -> int | None:

@@ -27,11 +27,7 @@ def _rotated(heads: Tensor, rotary: Tensor) -> Tensor:
     return torch.addcmul(heads * rotary[0], heads.roll(heads.shape[-1] // 2, -1), rotary[1])
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
+class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # the fused kernel needs one type, and sums in float32
             return functional.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), NORM_EPSILON)

@@ -1,7 +1,8 @@
 """Build a model that is not built in: from the user's file, from timm or from transformers."""
 
 import inspect
-from contextlib import suppress
+import json
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,17 @@ from torch import Tensor, nn
 
 from gpubench import models
 from gpubench.config import RunConfig
+from gpubench.engines.torch.model import state_dicts
 from gpubench.engines.torch.random_state import seed_all
-from gpubench.errors import unknown_name
+from gpubench.errors import UsageError, unknown_name
+from gpubench.models import hub
+from gpubench.models.pretrained import locate_weights
+from gpubench.planning.compatibility import check_context
 from gpubench.planning.memory import ModelSize, check_fits, out_of_memory, replicas_on_this_host
 from gpubench.protocol import Job
+from gpubench.storage.folders import user_path
 from gpubench.system.machine import usable_memory_bytes
+from gpubench.worker.weights.warm_start import is_loaded_with_model
 
 _LARGE_SHARE = 1 / 16  # of the host's memory
 
@@ -34,10 +41,6 @@ class _Large(BaseException):
     """Ends the building of a large model before it fills the memory. No `except Exception` of the user's stops it."""
 
 
-def _is_trained(weight: Tensor) -> bool:
-    return bool(weight.requires_grad)
-
-
 def read_if_it_fits(job: Job, device: torch.device, shape: tuple[int, ...], outputs: int) -> Any:
     """Build the model. One that turns out large is first sized on the meta device, and refused if it cannot fit."""
     config, host_bytes, values = job.config, usable_memory_bytes(), [0]
@@ -54,15 +57,11 @@ def read_if_it_fits(job: Job, device: torch.device, shape: tuple[int, ...], outp
             weights = list(read_module(replace(config, weights="none"), shape, outputs).parameters())
     except Exception:  # it needs real values, so it is simply built
         weights = []
-    total, trained = (sum(weight.numel() for weight in each) for each in (weights, filter(_is_trained, weights)))
+    total = sum(weight.numel() for weight in weights)
+    frozen = sum(weight.numel() for weight in weights if not weight.requires_grad)
     card_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    check_fits(
-        ModelSize(trained, total - trained),
-        config,
-        job.devices,
-        card_bytes,
-        adaptable=models.parse(config.model).has_blocks,
-    )
+    adaptable = models.parse(config.model).has_blocks
+    check_fits(ModelSize(total - frozen, frozen), config, job.devices, card_bytes, adaptable=adaptable)
     if (needed := 4 * total * replicas_on_this_host(config, job.devices)) > host_bytes:
         raise out_of_memory(config, needed, host_bytes, "the host, where each replica first builds it", [])
     seed_all(config.seed)
@@ -81,9 +80,34 @@ def read_module(config: RunConfig, shape: tuple[int, ...], outputs: int) -> Any:
             raise unknown_name("timm model", name, timm.list_models())
         sized = {"img_size": shape[1:]} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
         return timm.create_model(name, pretrained=False, num_classes=outputs, in_chans=shape[0], **sized)
-    from gpubench.engines.torch.model import transformers_models
+    return _Logits(_causal_language_model(config, name))
 
-    return _Logits(transformers_models.build(config, name))
+
+def _causal_language_model(config: RunConfig, name: str) -> Any:
+    """Return the model of hf:NAME. Its architecture is always NAME's, wherever the weights come from."""
+    from transformers import AutoModelForCausalLM
+
+    architecture = _configuration(config.source(name), config.model)
+    check_context(config, config.sequence_length or 0, getattr(architecture, "max_position_embeddings", None))
+    loads = config.weights != "none" and is_loaded_with_model(config, path := locate_weights(config))
+    with torch.device("meta") if loads else nullcontext():
+        model = AutoModelForCausalLM.from_config(architecture, trust_remote_code=False, dtype=torch.float32)
+    return state_dicts.load_strictly(model, path) if loads else model
+
+
+def _configuration(source: str, model: str) -> Any:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    folder = user_path(source) if user_path(source).is_dir() else hub.snapshot(source)
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"{model} has no config.json, so it is no model of transformers.")
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    own = "Build it in a file of your own, and give --model FILE.py:build."
+    if kind not in CONFIG_MAPPING:
+        raise UsageError(f"The installed transformers does not know the type of {model} ({kind}). {own}")
+    if CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{model} is a {kind} model, and hf: is for causal language models. {own}")
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def mask_padding(model: nn.Module) -> None:

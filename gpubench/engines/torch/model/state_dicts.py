@@ -81,7 +81,21 @@ def for_llama(model: Llama, path: Path, name: str) -> Arrays:
     return arrays
 
 
-def load_like(model: Any, arrays: Arrays) -> tuple[Any, dict[str, Any]]:
+def load_strictly(empty: Any, path: Path) -> Any:
+    """Load a file for a model of transformers, and refuse whatever that would only log and leave random."""
+    names = {*empty.state_dict(), *empty.base_model.state_dict()}  # it also reads a file of the body alone
+    model, report = _load_like(empty, state_dicts.unwrapped(read(path), names))
+    state_dicts.refuse_misfits(
+        path,
+        missing=sorted(report["missing_keys"]),
+        left_over=sorted(report["unexpected_keys"]),
+        reshaped=sorted(report["mismatched_keys"]),
+        untied=sorted(dict(model.named_parameters()).keys() - dict(empty.named_parameters()).keys()),
+    )
+    return model
+
+
+def _load_like(model: Any, arrays: Arrays) -> tuple[Any, dict[str, Any]]:
     """Return a new model of transformers like this one with these weights, and its report of those that do not fit."""
     stored = {name: torch.from_numpy(np.asarray(array)) for name, array in arrays.items()}
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -91,7 +105,7 @@ def load_like(model: Any, arrays: Arrays) -> tuple[Any, dict[str, Any]]:
 def _renamed_by_transformers(part: nn.Module, prefix: str, arrays: Arrays) -> Arrays:
     """Convert the arrays of a part that is a model of transformers: it saves other names and layouts than it uses."""
     inside = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-    loaded, report = load_like(part, inside)
+    loaded, report = _load_like(part, inside)
     found = {name: tensor.numpy() for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
     # What does not fit stays, for the caller to judge. Only the shape matters of what was renamed as well.
     misfits = [*((name, ()) for name in report["unexpected_keys"]), *(entry[:2] for entry in report["mismatched_keys"])]
