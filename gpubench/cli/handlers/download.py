@@ -14,7 +14,7 @@ from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.samples import samples as choose_samples
 from gpubench.datasets.text.open import token_counts
 from gpubench.errors import UsageError
-from gpubench.models.pretrained import fetch_weights, model_of
+from gpubench.models.pretrained import fetch_weights
 from gpubench.report.style import count, print_line
 from gpubench.report.terminal.console import stdout, warn
 from gpubench.report.terminal.progress import ProgressDisplay
@@ -40,7 +40,6 @@ def download(
     with ProgressDisplay("Download", quiet) as display:
         progress = display.on_files
         if weights:  # first, to report a wrong name before a long download
-            model = model or model_of(weights)
             summary["weights"] = str(fetch_weights(weights, model, cache, mirrors, progress))
         if dataset:
             local_copy = _local_copy(
