@@ -3,7 +3,7 @@ VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 
-.PHONY: demo test coverage test-cuda test-gpu lint bench
+.PHONY: demo test coverage test-cuda test-gpu lint bench reference
 
 demo: $(VENV)/.installed
 	$(BIN)/gpubench train --epochs 100
@@ -29,6 +29,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed
+	$(BIN)/python docs/make_reference.py
 
 bench: $(VENV)/.installed .venv-bench/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[torch]'
