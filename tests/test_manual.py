@@ -91,8 +91,9 @@ def commands_in(page):
 
 @each_page
 def test_every_command_parses(page):
-    for name, *arguments in commands_in(page):
+    for name, *words in commands_in(page):
         assert name in COMMANDS
+        arguments = [word for word in words if not word.startswith("--help")]
         given = COMMANDS[name].make_context(name, list(arguments), CONTEXT).params  # parses, and runs nothing
         for key in (key for key, setting in SETTINGS.items() if setting.choices and given.get(key)):
             assert set(given[key].split(",")) <= set(map(str, SETTINGS[key].choices)), arguments
