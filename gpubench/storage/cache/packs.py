@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from gpubench.dataset_info import Dataset, Split
 from gpubench.errors import DataError
-from gpubench.storage.arrays import save_arrays
+from gpubench.storage.arrays import load_arrays, save_arrays
 from gpubench.storage.atomic import make_folder, write_bytes, write_error
 from gpubench.storage.locks_and_space import sole_writer
 from gpubench.storage.progress import Progress, silent
@@ -158,9 +157,8 @@ def digests_file(split: Split) -> Path:
 def read_index(split: Split) -> dict[str, np.ndarray]:
     """Return the columns of a split's index, by name."""
     try:
-        with Path(split.index).open("rb") as file, np.load(file, allow_pickle=False) as index:
-            return dict(index)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        return load_arrays(Path(split.index))
+    except DataError as error:
         raise DataError(
             f"The cached index {split.index} is missing or damaged. Delete its folder and run the command "
             "again to rebuild it."
