@@ -10,7 +10,7 @@ Sides:
   eager, compile, jax   PyTorch, torch.compile and JAX, each tuned as an expert would
   fit                   Keras' fit at its best
   plain                 an eager PyTorch loop with the PyTorch engine's settings, pixels as bytes, and no other tuning
-  train                 the better engine on packed real data, against itself on synthetic data; needs --data-dir
+  train                 the best engine on packed real data, against itself on synthetic data; needs --data-dir
   ceiling               the matrix-multiply rate
 """
 
@@ -23,18 +23,23 @@ from contextlib import ExitStack
 import numpy as np
 
 from benchmarks import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GOAL, WORKLOADS
 from gpubench import models
-from gpubench.engine_specs import ENGINES
 from gpubench.errors import GpubenchError
 from gpubench.execution.diagnose import ceiling
 from gpubench.execution.launch.process import KEEP_MEMORY
 from gpubench.system.machine import cpu_name, usable_cores
 
+ENGINES = {  # gpubench's rows: a title and its flags
+    "tensorflow": ("TensorFlow", {"engine": "tensorflow"}),
+    "torch": ("PyTorch", {"engine": "torch", "compile": False}),
+    "compiled": ("PyTorch `--compile`", {"engine": "torch", "compile": True}),
+}
 PEERS = {"eager": "Eager PyTorch", "compile": "`torch.compile`", "jax": "JAX", "fit": "Best `fit`"}
 SIDES = (*PEERS, "plain", "train", "ceiling")
-HEADINGS = ["Workload", "Engine", "Examples/s", "Of ceiling", *PEERS.values(), "Over the best peer"]
+HEADINGS = ["Workload", "Engine", "Examples/s", "Of ceiling", *PEERS.values(), f"Over the best peer (goal {GOAL})"]
 HEADINGS += ["`train` / `synthetic`", "Rate / plain loop (goal 0.97)", "Memory / plain loop (goal 1.1)"]
+WIDE_VECTORS = {"XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"}  # as gpubench gives its own XLA
 QUALIFYING_ROUNDS, LEAST_ROUNDS = 3, 5
 
 
@@ -60,7 +65,7 @@ def variants(side, model):
 
 
 def start_peer(name, side, label, job, python, variables=None, **changes):
-    label, variables = f"{side} ({label})", KEEP_MEMORY | (variables or {})
+    label, variables = f"{side} ({label})", KEEP_MEMORY | WIDE_VECTORS | (variables or {})
     if side == "fit":
         variables |= {"CUDA_VISIBLE_DEVICES": "", "TF_ENABLE_ONEDNN_OPTS": str(int(not changes["xla"]))}
         arguments = [name, "xla" if changes["xla"] else "graph"]
@@ -82,8 +87,8 @@ def fastest(contestants):
 def line_up(stack, name, options):
     """Start the engines and each side's fastest variant. Return them by engine or side, and the engine of `train`."""
     workload, steps = WORKLOADS[name], WORKLOADS[name].steps_per_turn
-    sides = options.sides or [side for side in options.usual_sides if side not in workload.on_request]
-    jobs = {engine: race.job_of(workload.plan(engine=engine, **options.flags)) for engine in options.engines}
+    sides, flags = options.sides, {engine: ENGINES[engine][1] | options.flags for engine in options.engines}
+    jobs = {engine: race.job_of(workload.plan(**flags[engine])) for engine in options.engines}
     job, trained = jobs[options.engines[0]], None
     field = {engine: stack.enter_context(race.ours(engine, job, steps)) for engine, job in jobs.items()}
     if "plain" in sides and "torch" in jobs:
@@ -105,7 +110,7 @@ def line_up(stack, name, options):
                 loser.close()
     if "train" in sides:
         trained = fastest([field[engine] for engine in jobs]).label
-        plan = workload.plan("train", engine=trained, data_dir=options.data_dir, **options.flags)
+        plan = workload.plan("train", data_dir=options.data_dir, **flags[trained])
         field["train"] = stack.enter_context(race.ours("train", race.job_of(plan), steps))
     return field, trained, steps * job.config.batch_size
 
@@ -114,27 +119,22 @@ def spread(ours, theirs):
     return "{:.2f} ({:.2f} to {:.2f})".format(*race.quartiles(ours, theirs))
 
 
-def against_goal(goal, engine, seconds):
-    ratios = [race.quartiles(seconds[engine], seconds[side])[0] for side in goal.over if side in seconds]
-    named = f" over {PEERS[goal.over[0]]}" if len(goal.over) == 1 else ""
-    return ratios and f"{min(ratios):.2f}{named} ({'meets' if min(ratios) >= goal.ratio else 'misses'} {goal.ratio})"
-
-
 def rows(name, seconds, told, trained, examples, ceiling_flops):
-    """Yield a row for each engine, the better in bold. `told` has what each contestant said of itself."""
+    """Yield a row for each engine, the best in bold. `told` has what each contestant said of itself."""
     engines = [engine for engine in ENGINES if engine in seconds]
-    better = min(engines, key=lambda engine: np.median(seconds[engine]))
+    best = min(engines, key=lambda engine: np.median(seconds[engine]))
+    peers = [seconds[side] for side in PEERS if side in seconds]
     for engine in engines:
-        ours, title = seconds[engine], ENGINES[engine].title
+        ours, title = seconds[engine], ENGINES[engine][0]
         rate, plain = examples / np.median(ours), engine == "torch" and "plain" in seconds
-        goals = [goal for goal in WORKLOADS[name].goals if (goal.engine or better) == engine]
+        best_peer = min(peers, key=lambda theirs: race.quartiles(ours, theirs)[0], default=None)
         yield [
             f"`{name}`",
-            f"**{title}**" if engine == better and len(engines) > 1 else title,
+            f"**{title}**" if engine == best and len(engines) > 1 else title,
             f"{rate:,.{int(rate < 100)}f}",
             f"{told[engine]['flops_per_example'] * rate / ceiling_flops:.0%}" if ceiling_flops else "",
             *(spread(ours, seconds[side]) if side in seconds else "not run" for side in PEERS),
-            "; ".join(filter(None, (against_goal(goal, engine, seconds) for goal in goals))),
+            spread(ours, best_peer) if peers else "",
             spread(seconds["train"], ours) if engine == trained else "",
             spread(ours, seconds["plain"]) if plain else "",
             f"{told[engine]['peak_rss_bytes'] / told['plain']['peak_rss_bytes']:.2f}" if plain else "",
@@ -177,9 +177,7 @@ def parse():
     listed = {"type": lambda text: text.split(","), "metavar": "A,B"}
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--engines", default=list(ENGINES), help=", ".join(ENGINES), **listed)
-    parser.add_argument(
-        "--sides", help="default: all but DenseNet's compile, jax and fit, which take minutes", **listed
-    )
+    parser.add_argument("--sides", help="default: all", **listed)
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a setting for our engines")
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has PyTorch and JAX")
     parser.add_argument("--data-dir", default=os.environ.get("GPUBENCH_DATA_DIR"), help="has the workloads' data sets")
@@ -198,15 +196,15 @@ def parse():
     for side in lacking:
         if side in (options.sides or SIDES):
             (parser.error if options.sides else say)(f"The side {side} needs {lacking[side]}.")
-    options.usual_sides = [side for side in SIDES if side not in lacking]
+    options.sides = options.sides or [side for side in SIDES if side not in lacking]
     return options
 
 
 def main():
     options, ceiling_flops, failed = parse(), None, False
     print(f"{cpu_name()}, {usable_cores()} cores. Ratios are gpubench's rate over the other's.", flush=True)
-    if "ceiling" in (options.sides or SIDES):
-        plans = (WORKLOADS["mnist-cnn"].plan(engine=engine) for engine in options.engines)
+    if "ceiling" in options.sides:
+        plans = (WORKLOADS["mnist-cnn"].plan(engine=name) for name in ("tensorflow", "torch"))
         ceiling_flops = max(ceiling(plan, lambda event: None) for plan in plans)
         print(f"Matrix-multiply ceiling: {ceiling_flops / 1e9:.1f} GFLOP/s.")
     print()

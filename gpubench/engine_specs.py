@@ -27,6 +27,8 @@ class StepFacts:
     cores: int  # that this command may use
     commands: int  # that share those cores, this one included
     model_kind: str  # see `models.ModelSource`
+    is_plain: bool  # a built-in list of layers, which runs whole and not block by block, with a built-in loss
+    repays_compiling: bool  # on a CPU: the model gains from it, the run is long enough, and there is a C++ compiler
     input_is_ready: bool  # its batches need no work: they are synthetic, or go from a pack with no resize or delay
 
 
@@ -40,6 +42,7 @@ class Tuning:
     jpeg_decoding: str | None = None
     executor: str | None = None
     xla_loop: bool | None = None
+    whole_step: bool | None = None
     gpu_thread_mode: str | None = None
     persistent_batch_norm: bool | None = None
 

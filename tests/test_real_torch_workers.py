@@ -72,10 +72,13 @@ def test_a_run_survives_a_killed_replica_and_a_stuck_one_by_resuming(tmp_path):
     assert_same(weights_of(resumed), weights_of(unbroken))
 
 
-def test_a_compiled_run_gives_the_eager_weights():
-    flags = [*TRAIN, "--model", "mlp", "--dataset", "digits", "--optimizer", "momentum", "--lr", 0.01, "--steps", 20]
+@pytest.mark.parametrize(("model", "accumulate"), [("dnn", 1), ("mlp", 2)], ids=["whole step", "loss and backward"])
+def test_a_compiled_run_gives_the_eager_weights(model, accumulate):
+    flags = [*TRAIN, "--model", model, "--dataset", "digits", "--optimizer", "momentum", "--lr", 0.01, "--steps", 20]
+    flags += ["--accumulate", accumulate, "--batch-size", 256]
     eager, compiled = gpubench(*flags), gpubench(*flags, "--compile", "--no-eval", PATH=os.defpath)
     assert (eager["tuning"]["step"], compiled["tuning"]["step"]) == ("eager", "compiled")
+    assert compiled["tuning"].get("whole_step") == (accumulate == 1 or None)
     assert_same(weights_of(compiled), weights_of(eager), 1e-4)
 
 

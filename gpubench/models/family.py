@@ -37,6 +37,7 @@ class Family:
     weights: str = "none"  # the default --weights for real data
     language: Language | None = None
     convolutional: bool = True
+    compiles_well_on_cpu: bool = False  # PyTorch's compiled step is measurably faster there than its eager one
 
     @property
     def is_transformer(self) -> bool:

@@ -1,11 +1,12 @@
 """Describe a model as a list of layers and shapes, which any engine can then build."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # Keras' 0.99 leaves the initial statistics in place for hundreds of steps, so short runs score at chance.
 BATCH_NORM_MOMENTUM = 0.9
+DROPOUT_LEVELS = 2**16  # on a CPU, dropout draws 16 random bits for each value: more would only cost time
 INITIAL_DEVIATION = 0.02  # of a transformer's weights, which are drawn from a normal distribution
 
 
@@ -115,6 +116,21 @@ class Kit:
 
     def concatenate(self, a: Layer, b: Layer) -> Layer:
         return self._add("concatenate", (*a.shape[:-1], a.channels + b.channels), a, b)
+
+
+def pooled_before_relu(layers: list[Layer]) -> list[Layer]:
+    """Return the layers with each `conv_relu` and the max pooling after it as one `conv_pool_relu`.
+
+    A bias and a ReLU keep the order of values, so they give the same result after the pooling, on a quarter as many.
+    """
+    made: dict[Layer, Layer] = {}
+    for layer in layers:
+        made[layer] = replace(layer, inputs=tuple(made[source] for source in layer.inputs))
+        if layer.kind == "max_pool" and layer.options["padding"] == "valid" and layer.inputs[0].kind == "conv_relu":
+            conv = made.pop(layer.inputs[0])
+            options = conv.options | {"pool": layer.options["size"], "stride": layer.options["stride"]}
+            made[layer] = replace(conv, kind="conv_pool_relu", shape=layer.shape, options=options)
+    return list(made.values())
 
 
 def _windows(x: Layer, size: int, stride: int, padding: int = 0) -> tuple[int, ...]:

@@ -4,12 +4,8 @@ They follow from the model and the card by fixed rules, never by trial, so that 
 """
 
 import math
-import os
-import shutil
-import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gpubench import models
@@ -20,6 +16,7 @@ from gpubench.planning.compatibility import declared_task
 from gpubench.planning.engine_choice import applies
 from gpubench.planning.memory import FILLED_SHARE, ModelSize
 from gpubench.planning.precision import has_tensor_cores
+from gpubench.planning.tuning import has_compiler
 
 WEIGHT_BYTES = 20  # a weight, its gradient, two optimizer states, and copies in half precision
 MOST_EXAMPLES = 4096
@@ -68,5 +65,4 @@ def _power_of_two(most: float) -> int:
 
 def _can_compile(gpus: Sequence[Gpu]) -> bool:
     """Tell whether Triton has what it needs: a card with tensor cores, and a C compiler with Python's headers."""
-    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-    return has_tensor_cores("fp16", gpus) and has_compiler and Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return has_tensor_cores("fp16", gpus) and (has_compiler("CC", "gcc") or has_compiler("CC", "clang"))

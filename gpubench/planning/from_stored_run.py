@@ -126,7 +126,7 @@ def resolve_resume(reference: str, flags: Mapping[str, Any]) -> Plan:
                 f"Leave it out, or start anew with `--config {shlex.quote(run.run_dir)}`."
             )
     free = {name: value for name, value in typed.items() if name in resumable}
-    asked = requested | _stored(run, ("cache_dir", "data_dir", "xla"))  # the default for --xla may have changed since
+    asked = requested | _stored(run, ("cache_dir", "data_dir", "xla", "compile"))  # their defaults may have changed
     replaced = ["gpus", "gpu_ids"] if free.keys() & {"gpus", "gpu_ids"} else []
     if stored.get("shard"):  # its checkpoints open on any number of replicas that divides its global batch
         replaced.append("batch_size")

@@ -1,11 +1,15 @@
 """Describe a run's step, from which its engine chooses threads, compilers and layouts by fixed rules."""
 
+import os
+import shutil
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 
 from gpubench import datasets
 from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES, StepFacts, StepKind, Tuning
-from gpubench.models import ModelSource
+from gpubench.models import ModelSource, custom
 from gpubench.planning.devices import Placement
 from gpubench.planning.settings import Settings
 from gpubench.result import Devices
@@ -13,10 +17,14 @@ from gpubench.system.machine import usable_cores
 
 # Up to about this many multiply-adds in a step's first layer, waking a thread costs more than it saves.
 TINY_MULTIPLY_ADDS = 4_000_000
+# torch.compile's first start on a CPU takes about as long as it saves in this many steps of the smallest model.
+LONG_STEPS = 50_000
 
 
 def step_of(mode: str, model: ModelSource, settings: Settings, placement: Placement) -> StepFacts:
     cluster = placement.cluster
+    by_blocks = any(map(settings.get, ("shard", "recompute", "lora")))
+    compiles_well = model.family is not None and model.family.compiles_well_on_cpu
     return StepFacts(
         kind=_step_kind(model, settings, placement.devices),
         mode=mode,
@@ -24,6 +32,8 @@ def step_of(mode: str, model: ModelSource, settings: Settings, placement: Placem
         cores=usable_cores(),
         commands=cluster.local_count if cluster and cluster.source != "Slurm" else 1,  # Slurm gives each its own cores
         model_kind=model.kind,
+        is_plain=model.layered and not by_blocks and not custom.parse_loss(settings.get("loss")),
+        repays_compiling=compiles_well and _is_long(settings) and has_compiler("CXX", "g++"),
         input_is_ready=mode == "synthetic" or _is_fed_as_packed(settings),
     )
 
@@ -38,6 +48,21 @@ def _step_kind(model: ModelSource, settings: Settings, devices: Devices) -> Step
     pixels = settings["batch_size"] * settings.get("image_size", 0) ** 2 * datasets.spec(settings["dataset"]).channels
     # Replicas need threads of their own: one thread would wait for ever in an all-reduce.
     return "tiny" if devices.replicas == 1 and 0 < pixels * model.family.dense_width <= TINY_MULTIPLY_ADDS else "dense"
+
+
+def _is_long(settings: Settings) -> bool:
+    """Tell whether the run surely takes LONG_STEPS, which is not known of a timed run or of epochs of a user's data."""
+    examples = datasets.spec(settings["dataset"]).train_examples or 0
+    steps_in = {"steps": 1, "epochs": examples / settings["global_batch_size"], "seconds": 0}
+    return (
+        min((settings[name] * each for name, each in steps_in.items() if settings.get(name)), default=0) >= LONG_STEPS
+    )
+
+
+def has_compiler(variable: str, default: str) -> bool:
+    """Tell whether the compiler that a variable such as CXX names is installed, and Python's headers with it."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return has_headers and shutil.which(os.environ.get(variable, default)) is not None
 
 
 def _is_fed_as_packed(settings: Settings) -> bool:

@@ -146,6 +146,11 @@ def test_an_engine_pairs_with_itself_first(compare):
     assert (found["comparisons"][0]["differences"], len(found["only_a"])) == ([], 1)
 
 
+def test_compiling_that_is_only_the_cpus_default_starts_no_new_series():
+    runs = [night(0, **on_engine("torch", compile=on)) for on in (False, True)]
+    assert len(all_series([structs.replace(run, requested={"engine": "torch"}) for run in runs])) == 1
+
+
 def test_compiled_and_eager_runs_are_series_of_their_own_and_say_so():
     runs = [night(0, **on_engine("torch", compile=on)) for on in (False, True)]
     runs.append(night(0, **language(accumulate=4)))

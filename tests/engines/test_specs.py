@@ -27,3 +27,32 @@ def test_a_family_may_be_for_one_engine_alone():
     assert resolve("synthetic", {"model": "llama-mini"}).config.engine == "torch"
     with pytest.raises(UsageError, match="llama-mini is a model for PyTorch"):
         resolve("synthetic", {"model": "llama-mini", "engine": "tensorflow"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "compiled", "whole_step"),
+    [
+        ({}, True, True),  # 100 epochs of 1,875 steps
+        ({"config": "cifar10-resnet32"}, True, True),
+        ({"steps": 50_000}, True, True),
+        ({"epochs": 26}, False, None),
+        ({"seconds": 3600}, False, None),
+        ({"config": "cifar10-dnn"}, False, None),
+        ({"config": "mnist-cnn", "epochs": 1000}, False, None),
+        ({"compile": False}, False, None),
+        ({"precision": "bf16"}, False, None),
+        ({"cpu_replicas": 2}, False, None),
+        ({"compile": True, "steps": 10}, True, True),
+        ({"compile": True, "accumulate": 2}, True, None),
+        ({"compile": True, "fused": False}, True, None),
+    ],
+)
+def test_on_a_cpu_pytorch_compiles_a_run_that_repays_it(flags, compiled, whole_step, monkeypatch):
+    monkeypatch.setenv("CXX", sys.executable)
+    plan = resolve("train", {"engine": "torch", "gpus": "cpu", "config": "mnist-mlp", **flags})
+    assert (plan.config.compile, plan.tuning.whole_step) == (compiled, whole_step)
+
+
+def test_without_a_cpp_compiler_a_long_run_is_eager(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not resolve("train", {"engine": "torch", "gpus": "cpu", "config": "mnist-mlp"}).config.compile

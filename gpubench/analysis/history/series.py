@@ -147,8 +147,9 @@ def _canonical(value: Any) -> Any:
 
 def key_of(run: Result) -> SeriesKey:
     devices = run.devices
-    # XLA that is only the CPU's default counts as off, so that a change of that default starts no new series.
-    by_default = devices and devices.kind == "cpu" and run.requested and "xla" not in run.requested
+    # Compiling that is only the CPU's default counts as off, so that a change of that default starts no new series.
+    on_cpu = devices and devices.kind == "cpu"
+    chosen = run.requested if on_cpu and run.requested else run.config
     return SeriesKey(
         tag=run.tag,
         workload=run.workload,
@@ -156,7 +157,7 @@ def key_of(run: Result) -> SeriesKey:
         device=devices.name if devices else None,
         replicas=devices.replicas if devices else 0,
         workers=devices.workers if devices else 0,
-        xla=bool(run.config.get("compile") or (run.config.get("xla") and not by_default)),
+        xla=any(name in chosen and run.config.get(name) for name in ("compile", "xla")),
     )
 
 

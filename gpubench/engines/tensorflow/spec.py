@@ -85,6 +85,8 @@ class _TensorFlow(EngineSpec):
     def environment(self, env: Env, config: ProcessConfig, uuids: Sequence[str], cluster: Any) -> Env:
         env = worker_environment(env, uuids)
         env |= {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": str(int(config.onednn))}
+        if self.compiles(config) and not uuids:  # left to itself, XLA uses half of AVX-512's width
+            env["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {env.get('XLA_FLAGS', '')}".strip()
         dropped = {"TF_CONFIG", "TF_USE_LEGACY_KERAS"}
         if cluster:  # otherwise gRPC sends traffic between workers through the web proxy
             dropped |= {name for name in env if re.fullmatch(r"(https?|grpc)_proxy", name, re.I)}

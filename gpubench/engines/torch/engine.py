@@ -34,9 +34,10 @@ def build(job: Job, replicas: Replicas, channel: Channel) -> ReplicatedModel:
     # From here on, each replica draws its own dropout masks and augmentations.
     seed_all(int(np.random.default_rng([config.seed, replicas.first]).integers(2**63)))
     network = Network(module, config, task, built_in=built_in, custom_loss=custom_loss(config, "outputs"))
-    # A diagnosis without data is the lone replica that several are compared with, and they have no CUDA graphs.
+    # A diagnosis without data is the lone replica that several are compared with, and their step is not one graph.
     may_use_graphs = job.kind == "train" or (job.kind == "diagnose" and job.dataset is not None)
-    return ReplicatedModel(network.to(replicas.device).train(), replicas, channel, may_use_graphs=may_use_graphs)
+    network, whole_step = network.to(replicas.device).train(), bool(job.tuning.whole_step)
+    return ReplicatedModel(network, replicas, channel, may_use_graphs=may_use_graphs, whole_step=whole_step)
 
 
 def tuning(job: Job, model: ReplicatedModel) -> dict[str, Any]:

@@ -90,3 +90,36 @@ def set_step(optimizer: Any, config: RunConfig, length: Length, step: int) -> No
         changes["momentum"] = config.momentum * rate_at(config, length, max(step - 1, 0)) / rate
     for group in optimizer.param_groups:
         group.update(changes)
+
+
+def step_constants(optimizer: Any, step: int) -> list[float]:
+    """Return what `update_in_place` needs of the step that `set_step` has set: the rate, and the rule's own values."""
+    group = optimizer.param_groups[0]
+    if "betas" not in group:
+        return [group["lr"], group.get("momentum", 0.0)]
+    first, second = (1 - beta ** (step + 1) for beta in group["betas"])  # Adam's bias corrections
+    return [group["lr"], group["lr"] * math.sqrt(second) / first, group["eps"] * math.sqrt(second)]
+
+
+def update_in_place(
+    config: RunConfig, weight: Tensor, gradient: Tensor, slots: dict[str, Tensor], decay: float, constants: Tensor
+) -> None:
+    """Take the optimizer's step on one weight, in plain operations that a compiler can fuse into one loop."""
+    rate = constants[0]
+    if decay and config.optimizer == "adamw":
+        weight.mul_(1 - rate * decay)
+    elif decay:
+        gradient = gradient + decay * weight
+    if "exp_avg" in slots:
+        (first, second), (size, epsilon) = config.betas, constants[1:]
+        mean = slots["exp_avg"].mul_(first).add_(gradient, alpha=1 - first)
+        square = slots["exp_avg_sq"].mul_(second).add_(gradient.square(), alpha=1 - second)
+        weight.sub_(size * mean / (square.sqrt() + epsilon))
+        slots["step"].add_(1)
+    elif "square_avg" in slots:
+        square = slots["square_avg"].mul_(RHO).add_(gradient.square(), alpha=1 - RHO)
+        weight.sub_(rate * gradient / (square + EPSILON).sqrt())
+    elif "momentum_buffer" in slots:
+        weight.sub_(rate * slots["momentum_buffer"].mul_(constants[1]).add_(gradient))
+    else:
+        weight.sub_(rate * gradient)

@@ -33,8 +33,10 @@ from gpubench.worker.weights.warm_start import LayerWeights
 
 
 class ReplicatedModel:
-    def __init__(self, network: Network, replicas: Replicas, channel: Channel, *, may_use_graphs: bool) -> None:
-        self._channel = channel
+    def __init__(
+        self, network: Network, replicas: Replicas, channel: Channel, *, may_use_graphs: bool, whole_step: bool
+    ) -> None:
+        self._channel, self.whole_step = channel, whole_step and may_use_graphs
         self.network, self.replicas, self.config, self.task = network, replicas, network.config, network.task
         self._layered, self._sharded = models.parse(self.config.model).layered, is_sharded(network.model)
         self._weights, self._layers = weights.named(network.model, layered=self._layered)
@@ -107,7 +109,7 @@ class ReplicatedModel:
         return Objective(self.network, self.replicas, self._trial_loss, self.cuda_graphs)
 
     def trainer(self, source: Source | CustomPipeline | None, length: Length) -> Trainer:
-        return Trainer(self.network, self.objective, self.replicas, source, length, self._channel)
+        return Trainer(self.network, self.objective, self.replicas, source, length, self._channel, self.whole_step)
 
     def batches(self, source: Source, selection: InOrder) -> feed.Feed:
         return feed.Feed(source, selection, self.replicas.device)

@@ -46,6 +46,7 @@ class _PyTorch(EngineSpec):
             "intra_op_threads": 1 if (step.devices.kind, step.kind) == ("cpu", "tiny") else cores,
             "parallel_calls": min(cores, 64),
             "onednn": True,
+            "compile": step.repays_compiling and _can_compile_whole_step(step, settings),
             # A custom module runs as it was written: the common `x.view(len(x), -1)` fails on channels-last.
             "data_format": "channels_first" if step.model_kind == "file" else "channels_last",
         }
@@ -53,7 +54,11 @@ class _PyTorch(EngineSpec):
     def tuning(self, step: StepFacts, config: RunConfig, requested: Mapping[str, Any]) -> Tuning:
         on_gpu = step.devices.kind == "gpu"
         library = "nccl" if on_gpu else "gloo"
-        return Tuning(all_reduce=library if step.devices.replicas > 1 else None, keep_memory=not on_gpu or None)
+        return Tuning(
+            all_reduce=library if step.devices.replicas > 1 else None,
+            keep_memory=not on_gpu or None,
+            whole_step=(config.compile and _can_compile_whole_step(step, vars(config))) or None,
+        )
 
     def installation(self, env: Mapping[str, str], uuids: Sequence[str], build: Mapping[str, Any]) -> Installation:
         with suppress(metadata.PackageNotFoundError):
@@ -64,6 +69,13 @@ class _PyTorch(EngineSpec):
                 built = {"cuda_version": cuda[1], "hip_version": hip and hip[1]}
                 return Installation(probe={"torch": wheel.version, "cuda_build": bool(cuda[1]), "build": built})
         return Installation()
+
+
+def _can_compile_whole_step(step: StepFacts, settings: Mapping[str, Any]) -> bool:
+    """Tell whether the step can be one graph: no gradients to sum, no loss scale, and none of the user's code."""
+    if step.mode == "eval" or step.devices.kind == "gpu" or step.devices.replicas > 1 or not step.is_plain:
+        return False
+    return settings["precision"] == "fp32" and settings.get("fused", True) and settings.get("accumulate", 1) == 1
 
 
 SPEC = _PyTorch()

@@ -17,6 +17,7 @@ from gpubench.engines.torch.model.network import Network
 from gpubench.engines.torch.objective import Objective
 from gpubench.engines.torch.optimizers import build_optimizer, decayed, set_step
 from gpubench.engines.torch.replicas import Replicas
+from gpubench.engines.torch.whole_step import WholeStep
 from gpubench.errors import DataError
 from gpubench.protocol import Length
 from gpubench.storage.arrays import Arrays, prefixed, under
@@ -39,10 +40,13 @@ class Trainer:
         source: Source | CustomPipeline | None,
         length: Length,
         channel: Channel,
+        whole_step: bool,
     ) -> None:
+        """With `whole_step`, each step is one compiled graph, and `objective` is not called."""
         self._network, self._objective, self._replicas = network, objective, replicas
         self._config, self._source, self._length, device = network.config, source, length, replicas.device
         self._optimizer = build_optimizer(network, self._config)
+        self._whole_step = WholeStep(network, self._optimizer) if whole_step else None
         self._weights = [weight for weight in network.parameters() if weight.requires_grad]
         self._scaler, self._skipped = None, torch.zeros((), device=device)
         if self._config.precision == "fp16":
@@ -95,8 +99,12 @@ class Trainer:
         clock = self._objective.clock
         clock.start()
         for step in range(first_step, first_step + steps):
-            self._backward(self._batches, total)
-            self._update(step)
+            set_step(self._optimizer, self._config, self._length, step)
+            if self._whole_step:
+                total.add_(self._whole_step(*next(self._batches), step))
+            else:
+                self._backward(self._batches, total)
+                self._update()
             clock.end_step()
         self._replicas.wait()
         self.own_seconds = clock.stop()
@@ -115,9 +123,8 @@ class Trainer:
                 self._objective.backward(self._scaler.scale(loss) if self._scaler else loss)
         self._objective.finish_backward()
 
-    def _update(self, step: int) -> None:
+    def _update(self) -> None:
         optimizer, scaler = self._optimizer, self._scaler
-        set_step(optimizer, self._config, self._length, step)
         if self._config.clip_norm:
             if scaler:
                 scaler.unscale_(optimizer)
@@ -143,6 +150,9 @@ class Trainer:
         fed = self._source.fed if isinstance(self._source, Source) else None
         arrays = synthetic_batch(self._config, self._network.task, 0, fed)
         batches = itertools.repeat(tuple(torch.from_numpy(array).to(self._replicas.device) for array in arrays))
+        if self._whole_step:
+            self._whole_step.compile(*next(batches))
+            return
         for _ in range(_REHEARSALS):
             self._backward(batches, torch.zeros((), device=self._replicas.device))
             self._forget_gradients()

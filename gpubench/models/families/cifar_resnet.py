@@ -32,5 +32,6 @@ FAMILIES = [
         body=body,
         smallest_image=4,
         check_depth=check_depth,
+        compiles_well_on_cpu=True,
     )
 ]

@@ -17,5 +17,6 @@ FAMILIES = [
         body=body,
         dense_width=50,
         convolutional=False,
+        compiles_well_on_cpu=True,
     )
 ]

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import psutil
 
+from gpubench import models
 from gpubench.protocol import Finished, Job, Length, Measured, Phase
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
 from gpubench.worker.channel import Channel
 from gpubench.worker.engine_api import Engine, Replicas, Trainer
-from gpubench.worker.jobs.common import checked_model, counted_multiply_adds, trainer_of
+from gpubench.worker.jobs.common import checked_model, counted_multiply_adds, describe, trainer_of
 from gpubench.worker.loop import warm_up_phase
 from gpubench.worker.own_work import OwnWork
 
@@ -93,7 +94,10 @@ def run(engine: Engine, job: Job, replicas: Replicas, channel: Channel) -> Finis
         values["operation_seconds"] = _trace(engine, variants["compute_alone"], steps, replicas)
         channel.send(Phase(name="Counting FLOPs"))
         forward, both = counted_multiply_adds(model, channel)
-        values |= {"forward_multiply_adds": forward, "flops_per_example": both and 2 * both}
+        # A built-in model has its FLOPs by formula, whatever arithmetic an engine's fused layers save.
+        is_built_in = models.parse(job.config.model).family is not None
+        flops = describe(model, channel).flops_per_example if is_built_in else both and 2 * both
+        values |= {"forward_multiply_adds": forward, "flops_per_example": flops}
         values["input_cpu_seconds"] = variants["input_alone"].cpu_seconds
     channel.send(Measured(values=values))
     return Finished()

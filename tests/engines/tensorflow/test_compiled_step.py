@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from gpubench.engines.tensorflow import all_reduce
-from gpubench.engines.tensorflow.model import layers, weights
+from gpubench.engines.tensorflow.model import fast_layers, weights
 from gpubench.engines.tensorflow.pipelines.feed import DataFeed, SyntheticFeed
 from gpubench.engines.tensorflow.strategy import Replicas
 from gpubench.engines.tensorflow.trainer import Trainer
@@ -115,12 +115,14 @@ def test_steps_that_loop_in_xla_give_the_plain_steps_weights(mode, model, monkey
     assert_same(learned, plain_learned, 1e-4)
 
 
-def test_dropout_under_xla_drops_its_share_afresh_each_step_and_keeps_the_mean():
-    layer = layers.ThreefryDropout(0.25)
-    draw = tf.function(lambda: layer(tf.ones((200, 200)), training=True), jit_compile=True)
+@pytest.mark.parametrize(("generator", "xla"), [("threefry", True), ("philox", False)])
+def test_dropout_drops_its_share_afresh_each_step_and_keeps_the_mean(generator, xla):
+    layer = fast_layers.Dropout(0.25, generator)
+    draw = tf.function(lambda: layer(tf.ones((201, 201)), training=True), jit_compile=xla)
     first, second = draw().numpy(), draw().numpy()
     assert ((first == 0).mean(), first.mean()) == pytest.approx((0.25, 1), abs=0.01)
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
+    assert ((first[:, 1:] == 0) & (first[:, :-1] == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
     assert (layer(tf.ones(3)).numpy() == 1).all()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from gpubench.engines.tensorflow.model.layers import FusedBatchNormalization
+from gpubench.engines.tensorflow.model.fast_layers import FusedBatchNormalization
 from gpubench.engines.tensorflow.optimizers import learning_rate
 from gpubench.engines.tensorflow.pipelines.feed import SyntheticFeed
 from gpubench.engines.tensorflow.trainer import Trainer
@@ -47,6 +47,16 @@ def test_fused_batch_norm_equals_keras(axis, policy, atol):
 def test_fused_optimizers_equal_keras(optimizer, own):
     flags = {"model": own("plain"), "optimizer": optimizer, "lr": 0.01, "weight_decay": 0.01, "steps": 6}
     assert_same(trained(**flags, no_eval=True).weights, trained(**flags, no_eval=True, fused=False).weights, 2e-5)
+
+
+@pytest.mark.parametrize(("model", "xla", "fast"), [("cnn", False, "ConvPoolRelu"), ("mlp", True, "ScalingDense")])
+def test_fast_layers_give_the_plain_layers_weights_and_outputs(model, xla, fast):
+    flags = {"model": model, "dataset": "digits", "optimizer": "momentum", "lr": 0.05, "steps": 12, "xla": xla}
+    tuned, plain = trained(**flags), trained(**flags, fused=False)
+    kinds = [{type(layer).__name__ for layer in network_for(**flags, fused=on)[0].model.layers} for on in (True, False)]
+    assert fast in kinds[0] - kinds[1]
+    assert_same(tuned.weights, plain.weights, 1e-4)
+    np.testing.assert_allclose(tuned.logits, plain.logits, atol=1e-4)
 
 
 def test_the_single_threaded_executor_leaves_the_mathematics_alone():

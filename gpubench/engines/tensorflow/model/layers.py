@@ -1,68 +1,31 @@
 """Build a family's recorded layers with Keras, in either layout, fused or plain."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import keras
-import tensorflow as tf
 from keras import layers
 
-from gpubench.engines.tensorflow.model import transformer_layers
-from gpubench.models.graph import BATCH_NORM_MOMENTUM, Layer
+from gpubench.engines.tensorflow.model import fast_layers, transformer_layers
+from gpubench.models.graph import BATCH_NORM_MOMENTUM, Layer, pooled_before_relu
 
 Tensor = Any
+CpuStep = Literal["graph", "xla"] | None  # how a CPU runs the step; None on a GPU
 _ACTIVATIONS = {"gelu_tanh": lambda x: keras.activations.gelu(x, approximate=True)}
 
 
-class FusedBatchNormalization(layers.BatchNormalization):
-    """Batch norm with Keras' weights and arithmetic, in TensorFlow's fused kernel, which Keras 3 never calls."""
-
-    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        training = bool(training and self.trainable)
-        mean, variance = self.moving_mean.value, self.moving_variance.value
-        if training:
-            # The kernel averages in the unbiased variance and Keras the biased: scale there and back.
-            count = math.prod(inputs.shape) // inputs.shape[self.axis]
-            unbias = count / max(count - 1, 1)
-        outputs = tf.raw_ops.FusedBatchNormV3(
-            x=inputs,
-            scale=self.gamma.value,
-            offset=self.beta.value,
-            mean=mean,
-            variance=variance * unbias if training else variance,
-            epsilon=self.epsilon,
-            exponential_avg_factor=1 - self.momentum,
-            data_format="NCHW" if self.axis == 1 else "NHWC",
-            is_training=training,
-        )
-        if training:
-            mean.assign(outputs.batch_mean, read_value=False)
-            variance.assign(outputs.batch_variance * (1 / unbias), read_value=False)
-        return outputs.y
-
-
-class ThreefryDropout(layers.Dropout):
-    """Dropout with the generator that suits XLA on a CPU, where the default one took a quarter of a dense step."""
-
-    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        if not training:
-            return inputs
-        seed = tf.cast(self.seed_generator.next(), tf.int32)
-        kept = tf.random.stateless_uniform(tf.shape(inputs), seed, alg="threefry") >= self.rate
-        return inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - self.rate)))
-
-
 def keras_model(
-    recorded: list[Layer], name: str, data_format: str = "channels_last", fused: bool = True, threefry: bool = False
+    recorded: list[Layer], name: str, data_format: str = "channels_last", *, fused: bool, cpu_step: CpuStep = None
 ) -> Any:
     """Build the layers that `models.graph.Kit` recorded. Images go in with their channels last."""
-    first, *body = recorded
+    first, *body = pooled_before_relu(recorded) if fused else recorded
     inputs = keras.Input(first.shape, dtype="int64" if body[0].kind == "embed_tokens" else None)
     if len(first.shape) != 3 or body[0].kind == "embed_patches":
         data_format = "channels_last"
     tensors = {first: layers.Permute((3, 1, 2))(inputs) if data_format == "channels_first" else inputs}
-    maker = _Maker(data_format, fused, threefry)
+    folds = fused and cpu_step == "xla" and keras.config.dtype_policy().name == "float32"
+    maker = _Maker(data_format, fused, cpu_step, _input_norm(body) if folds else None)
     # Each Keras layer draws a seed when it is made. So the order, with the head first, is part of what a seed gives.
     if body[-1].kind == "head":
         maker.made["head"] = layers.Dense(body[-1].channels, dtype="float32", name="head")
@@ -71,13 +34,21 @@ def keras_model(
     return keras.Model(inputs, tensors[body[-1]], name=name)
 
 
+def _input_norm(body: list[Layer]) -> Layer | None:
+    """Return the batch norm of the model's flattened input, if it has one and only a dense layer reads it."""
+    if [layer.kind for layer in body[:2]] != ["flatten", "batch_norm"]:
+        return None
+    return body[1] if [layer.kind for layer in body if body[1] in layer.inputs] == ["dense"] else None
+
+
 @dataclass(frozen=True)
 class _Maker:
     """Has a method for each of `Kit`'s, which applies Keras layers to the inputs."""
 
     data_format: str
     fused: bool
-    threefry: bool  # only XLA has this generator
+    cpu_step: CpuStep
+    input_norm: Layer | None  # the dense layer after it applies its scale and offset
     made: dict[str | None, Any] = field(default_factory=dict)  # the layers that are applied later, by name
     dropouts: list[Layer] = field(default_factory=list)
 
@@ -97,19 +68,30 @@ class _Maker:
     def conv_relu(self, layer: Layer, x: Tensor, size: int) -> Tensor:
         return layers.Conv2D(layer.channels, size, activation="relu", data_format=self.data_format, name=layer.name)(x)
 
+    def conv_pool_relu(self, layer: Layer, x: Tensor, **sizes: int) -> Tensor:
+        return fast_layers.ConvPoolRelu(layer.channels, **sizes, data_format=self.data_format, name=layer.name)(x)
+
     def batch_norm(self, layer: Layer, x: Tensor, epsilon: float) -> Tensor:
         # On flat features the kernel is no faster than the plain operations.
-        kind = FusedBatchNormalization if self.fused and len(layer.shape) == 3 else layers.BatchNormalization
-        return kind(axis=self._axis(layer), momentum=BATCH_NORM_MOMENTUM, epsilon=epsilon, name=layer.name)(x)
+        kind = (
+            fast_layers.FusedBatchNormalization if self.fused and len(layer.shape) == 3 else layers.BatchNormalization
+        )
+        kind = fast_layers.Standardization if layer is self.input_norm else kind
+        self.made[layer.name] = kind(self._axis(layer), BATCH_NORM_MOMENTUM, epsilon, name=layer.name)
+        return self.made[layer.name](x)
 
     def layer_norm(self, layer: Layer, x: Tensor, epsilon: float, bias: bool) -> Tensor:
         return layers.LayerNormalization(epsilon=epsilon, center=bias, name=layer.name)(x)
 
     def dense(self, layer: Layer, x: Tensor, activation: str | None, bias: bool, deviation: float | None) -> Tensor:
-        kind = layers.Dense if len(layer.shape) == 1 else transformer_layers.TokenDense
+        kind: Any = layers.Dense if len(layer.shape) == 1 else transformer_layers.TokenDense
+        if layer.inputs[0] is self.input_norm:
+            kind = partial(fast_layers.ScalingDense, norm=self.made[layer.inputs[0].name])
         initializer = transformer_layers.normal(deviation) if deviation else "glorot_uniform"
         function = _ACTIVATIONS.get(activation or "", activation)
-        return kind(layer.channels, function, use_bias=bias, kernel_initializer=initializer, name=layer.name)(x)
+        return kind(
+            layer.channels, activation=function, use_bias=bias, kernel_initializer=initializer, name=layer.name
+        )(x)
 
     def head(self, layer: Layer, x: Tensor) -> Tensor:
         return self.made["head"](x)
@@ -136,7 +118,10 @@ class _Maker:
     def dropout(self, layer: Layer, x: Tensor, rate: float) -> Tensor:
         self.dropouts.append(layer)  # a checkpoint names each one's random state as Keras names its own layers
         name = f"dropout_{len(self.dropouts) - 1}".removesuffix("_0")
-        return (ThreefryDropout if self.threefry else layers.Dropout)(rate, name=name)(x)
+        if self.cpu_step is None:
+            return layers.Dropout(rate, name=name)(x)
+        # Only XLA has Threefry, and under XLA Philox takes a quarter of a dense step.
+        return fast_layers.Dropout(rate, "threefry" if self.cpu_step == "xla" else "philox", name=name)(x)
 
     def max_pool(self, layer: Layer, x: Tensor, size: int, stride: int, padding: str) -> Tensor:
         if padding == "zeros":

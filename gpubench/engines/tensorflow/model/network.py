@@ -14,7 +14,7 @@ from gpubench.config import RunConfig
 from gpubench.dataset_info import IGNORED, Task
 from gpubench.engines.tensorflow.model import custom_model
 from gpubench.engines.tensorflow.model.custom_model_graph import xla_obstacle
-from gpubench.engines.tensorflow.model.layers import keras_model
+from gpubench.engines.tensorflow.model.layers import CpuStep, keras_model
 from gpubench.engines.tensorflow.strategy import Replicas
 from gpubench.errors import UsageError
 from gpubench.models.pixels import SMALLEST_PROBABILITY, scale_and_shift
@@ -149,8 +149,9 @@ def build_network(job: Job, replicas: Replicas, channel: Channel) -> Network:
     with replicas.strategy.scope():
         if (source := models.parse(config.model)).layered and (family := source.family):
             layers = models.layers_of(config.model, config.resnet_version, task)
-            threefry = config.xla and not replicas.on_gpu
-            model = keras_model(layers, family.name.removesuffix("N"), config.data_format, config.fused, threefry)
+            cpu_step: CpuStep = None if replicas.on_gpu else "xla" if config.xla else "graph"
+            name = family.name.removesuffix("N")
+            model = keras_model(layers, name, config.data_format, fused=config.fused, cpu_step=cpu_step)
         else:
             model, task = custom_model.load(job, POLICIES[config.precision], channel)
     _seed_replicas(model, config.seed, replicas)

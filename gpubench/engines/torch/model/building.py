@@ -23,6 +23,7 @@ from gpubench.engines.torch.model.sources import read_module
 from gpubench.engines.torch.model.weights import Weight
 from gpubench.engines.torch.replicas import Replicas
 from gpubench.errors import UsageError
+from gpubench.models.graph import pooled_before_relu
 from gpubench.protocol import Job
 from gpubench.result import Devices
 from gpubench.worker.channel import Channel
@@ -97,6 +98,7 @@ def _built_in(job: Job) -> nn.Module:
     lone = [layer for layer in layers if layer.kind == "batch_norm" and np.prod(layer.shape[:-1]) == 1]
     if lone and config.batch_size == 1 and job.kind != "eval":
         raise UsageError(f"PyTorch cannot train the batch norm {lone[0].name} on one value. Use --batch-size 2.")
+    layers = pooled_before_relu(layers) if config.fused else layers
     return torch_module(layers, config.batch_size, in_blocks=models.parse(config.model).runs_by_blocks(config))
 
 

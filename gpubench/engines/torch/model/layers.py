@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from gpubench.engines.torch.model.language import tied_head
-from gpubench.models.graph import BATCH_NORM_MOMENTUM, INITIAL_DEVIATION, Layer
+from gpubench.models.graph import BATCH_NORM_MOMENTUM, DROPOUT_LEVELS, INITIAL_DEVIATION, Layer
 
 _ACTIVATIONS = {
     None: None,
@@ -117,6 +117,30 @@ class ConvRelu(nn.Conv2d):
         return torch.relu_(super().forward(x))
 
 
+class ConvPoolRelu(ConvRelu):
+    """A convolution, max pooling, and only then the bias and a ReLU."""
+
+    def __init__(self, before: int, after: int, size: int, pool: int, stride: int) -> None:
+        super().__init__(before, after, size)
+        self.window = pool, stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = functional.max_pool2d(functional.conv2d(x, self.weight), *self.window)
+        return torch.relu_(pooled + self.bias.to(pooled.dtype).view(-1, 1, 1))
+
+
+class Dropout(nn.Dropout):
+    """Dropout that on a CPU takes four values' chances from each random integer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and x.is_cpu):
+            return super().forward(x)
+        last = x.movedim(1, -1)  # drawn in channels-last order, whatever the memory format
+        bits = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),))
+        draws = bits.view(torch.int16)[: x.numel()].view(last.shape).movedim(-1, 1)
+        return x * ((draws.float() >= round((self.p - 0.5) * DROPOUT_LEVELS)).to(x.dtype) * (1 / (1 - self.p)))
+
+
 class BatchNorm(nn.Module):
     """Batch norm that evaluates as Keras' does.
 
@@ -195,6 +219,8 @@ def _module(layer: Layer, batch_size: int) -> nn.Module:
             return module
         case "conv_relu", {"size": size}:
             return ConvRelu(x.channels, layer.channels, size)
+        case "conv_pool_relu", options:
+            return ConvPoolRelu(x.channels, layer.channels, **options)
         case "batch_norm", {"epsilon": epsilon}:
             return BatchNorm(x.channels, epsilon, batch_size * math.prod(x.shape[:-1]))
         case "layer_norm", {"epsilon": epsilon, "bias": bias}:
@@ -204,7 +230,7 @@ def _module(layer: Layer, batch_size: int) -> nn.Module:
         case "head", _:
             return Head(x.channels, layer.channels, True, None, None)
         case "dropout", {"rate": rate}:
-            return nn.Dropout(rate)
+            return Dropout(rate)
         case "max_pool", {"size": size, "stride": stride, "padding": "same"}:
             # TensorFlow puts an odd pixel of padding at the end, which is what `ceil_mode` does.
             missing = [max((layer.shape[axis] - 1) * stride + size - x.shape[axis], 0) for axis in (0, 1)]
