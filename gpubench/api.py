@@ -15,7 +15,7 @@ import click
 import msgspec
 
 from gpubench import operations
-from gpubench.analysis.compare.sides import compare_sides
+from gpubench.analysis.compare.sides import Compared
 from gpubench.analysis.hardware.changes import compare_reports
 from gpubench.config import flag
 from gpubench.errors import (
@@ -125,7 +125,7 @@ def compare(
         if files := RunStore(folder).hardware_files(sides):
             before, after = map(hardware_reports.load_report, files)
             return _as_json([compare_reports(before, after, thresholds.rate, strict=strict)])[0]
-        found = compare_sides(*sides, folder, thresholds, strict=strict, warn=observer.warn)
+        found = Compared(*sides, folder, thresholds, strict=strict, warn=observer.warn)
         return dict(msgspec.json.decode(to_json(found)))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from gpubench.analysis import bottleneck
-from gpubench.analysis.sweep.summary import SweepSummary, summarise
+from gpubench.analysis.sweep.summary import SweepSummary
 from gpubench.config import flag
 from gpubench.errors import GpubenchError, UsageError, check_utf8
 from gpubench.execution import runner
@@ -118,7 +118,7 @@ def sweep(planned: Sweep, runs_dir: Path, observer: Observer, *, resume: bool) -
     """Run what is left of a sweep that `open_sweep` returned."""
     with catching() as caught:
         results = run_sweep(planned, runs_dir, run_once, observer, resume=resume)
-    return SweepOutcome(results, caught.received, summarise(results), len(pending(planned, results)))
+    return SweepOutcome(results, caught.received, SweepSummary(results), len(pending(planned, results)))
 
 
 def _trained_run(reference: str, flags: Mapping[str, Any]) -> str:

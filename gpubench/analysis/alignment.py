@@ -1,12 +1,12 @@
 """Line up the runs of any number of sides by workload, for `compare` and for the table of machines."""
 
-import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpubench.analysis.history.series import Series, all_series, grouped, model_file, model_name, nights_of
 from gpubench.analysis.history.strands import alternates, split_by, traits, value_of
+from gpubench.analysis.sweep.cells import cell_key
 from gpubench.engine_specs import ENGINES
 from gpubench.result import Result
 
@@ -30,6 +30,7 @@ class Variant(Series):
         return key.workload.engine, key.workload.model, *devices, compiled, model_file(newest)
 
 
+Pair = tuple[Variant, Variant]
 _Row = dict[int, Variant]  # by the position of its side
 
 
@@ -64,25 +65,14 @@ def align(sides: Sequence[Sequence[Variant]], must_share: Callable[[Variant], Ha
     return list(rows.values())
 
 
-@dataclass(frozen=True)
-class Matches:
-    """Two sides, lined up."""
-
-    pairs: list[tuple[Variant, Variant]]
-    only_a: list[Variant]
-    only_b: list[Variant]
-
-
 def variants(results: Sequence[Result]) -> list[Variant]:
     """Return a variant for each series, or for each of its cells if a sweep varied a setting outside its key."""
     found = []
     for series in all_series(results):
-        if all(run.cell == night.runs[0].cell for night in series.nights for run in night.runs):
-            found.append(Variant(series.id, series.label, series.key, series.nights, list(series.runs[-1].cell or ())))
-            continue
-        for runs in grouped(series.runs, lambda run: json.dumps(run.cell, sort_keys=True)).values():
-            cell = runs[0].cell or {}
-            label = ", ".join([series.label, *(f"{axis}={value}" for axis, value in cell.items())])
+        swept = any(run.cell != night.runs[0].cell for night in series.nights for run in night.runs)
+        for runs in grouped(series.runs, lambda run: cell_key(run.cell)).values() if swept else [series.runs]:
+            cell = runs[-1].cell or {}
+            label = ", ".join([series.label, *(f"{axis}={value}" for axis, value in cell.items() if swept)])
             found.append(Variant(series.id, label, series.key, nights_of(runs), list(cell)))
     return found
 
@@ -126,12 +116,10 @@ def _split_by_traits(a: Variant, b: Variant) -> list[tuple[Variant, Variant | No
     return [(a, b)]
 
 
-def match(a: Sequence[Variant], b: Sequence[Variant]) -> Matches:
-    """Pair the variants that match unambiguously. If each side has only one, they always pair."""
+def match(a: Sequence[Variant], b: Sequence[Variant]) -> tuple[list[Pair], list[Variant], list[Variant]]:
+    """Return the unambiguous pairs, then what only A has and what only B has. Two lone variants always pair."""
     partners = _partners(a, b)
-    pairs = [pair for variant in a if variant in partners for pair in _split_by_traits(variant, partners[variant])]
-    return Matches(
-        pairs=[(left, right) for left, right in pairs if right],
-        only_a=[variant for variant in a if variant not in partners] + [left for left, right in pairs if not right],
-        only_b=[variant for variant in b if variant not in partners.values()],
-    )
+    parts = [pair for variant in a if variant in partners for pair in _split_by_traits(variant, partners[variant])]
+    only_a = [variant for variant in a if variant not in partners] + [left for left, right in parts if not right]
+    only_b = [variant for variant in b if variant not in partners.values()]
+    return [(left, right) for left, right in parts if right], only_a, only_b

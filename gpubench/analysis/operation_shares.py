@@ -48,16 +48,12 @@ def shares(seconds: Mapping[str, float]) -> list[Share]:
     for name, time in seconds.items():
         if time > 0:
             by_kind[kind_of(name)][_short(name)] += time
-    totals = {kind: sum(names.values()) for kind, names in by_kind.items()}
-    return [
-        Share(
-            kind=kind,
-            share=total / sum(totals.values()),
-            seconds=total,
-            largest=max(by_kind[kind], key=by_kind[kind].__getitem__),
-        )
-        for kind, total in sorted(totals.items(), key=lambda item: -item[1])
-    ]
+    total = sum(sum(names.values()) for names in by_kind.values())
+    found = []
+    for kind, names in by_kind.items():
+        own = sum(names.values())
+        found.append(Share(kind=kind, share=own / total, seconds=own, largest=max(names, key=names.__getitem__)))
+    return sorted(found, key=lambda entry: -entry.seconds)
 
 
 def share_of(found: list[Share], *kinds: str) -> float:

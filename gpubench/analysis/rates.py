@@ -45,6 +45,10 @@ def rates_of(results: Iterable[Result]) -> list[float]:
     return list(filter(None, map(rate_of, results)))
 
 
+def examples_trained(run: Result) -> int:
+    return (run.steps or 0) * (run.batch.global_ if run.batch else 0)
+
+
 @functools.lru_cache(maxsize=4096)
 def t_quantile(probability: float, degrees: float) -> float:
     """Return a quantile of Student's t. scipy.special imports several times faster than scipy.stats."""

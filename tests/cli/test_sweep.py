@@ -209,25 +209,25 @@ def test_a_missing_gpu_exits_2_unless_other_cells_could_run(line, code):
 
 
 @pytest.mark.parametrize(
-    ("line", "meant"),
+    "line",
     [
-        ("--batch-size 1,024", "1024"),
-        ("--batch-size 512,2,048", "2048"),
-        ("--global-batch-size 8,192", "8192"),
-        ("--batch-size 1,536", "1536"),
-        ("--global-batch-size 1,280", "1280"),
-        ("--batch-size 65,536", "65536"),
-        ("--steps 12,500", "12500"),
-        ("--steps 1,000", "1000"),
-        ("--steps 2,500", "2500"),
-        ("--weight-decay 0,0005", "0.0005"),
-        ("--seconds 1,05", "1.05"),
+        "--batch-size 1,024",
+        "--batch-size 512,2,048",
+        "--global-batch-size 8,192",
+        "--batch-size 1,536",
+        "--global-batch-size 1,280",
+        "--batch-size 65,536",
+        "--steps 12,500",
+        "--steps 1,000",
+        "--steps 2,500",
+        "--weight-decay 0,0005",
+        "--seconds 1,05",
     ],
 )
-def test_a_comma_that_may_be_part_of_a_number_is_refused(line, meant):
+def test_a_comma_that_may_be_part_of_a_number_is_refused(line):
     outcome = sweep(f"{line} --dry-run")
     assert outcome.exit_code == 2
-    assert f"For one number write {meant};" in outcome.stderr
+    assert "is ambiguous" in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -480,7 +480,7 @@ def test_a_dry_run_estimates_its_time_and_says_from_what(bench):
     first = " ".join(sweep("--batch-size 32,64 --seconds 10 --dry-run").stdout.split())
     each = 10 + 5 * START_UP_OVER_IMPORT
     assert f"Estimated time: about {duration(6 * each)}" in first
-    assert "the engine took to load" in first
+    assert "the engine's start-up" in first
     assert "Estimated time: at least" in sweep("--steps 100 --dry-run").stdout
     sweep("--batch-size 32 --repeats 1")  # 11 of its 15 seconds are not timed
     assert [run["estimate"] for run in planned("--batch-size 32,64 --seconds 10")] == [

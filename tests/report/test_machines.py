@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from gpubench.analysis.machines.ranking import compare_machines
+from gpubench.analysis.machines import MachineComparison
 from gpubench.cli.commands.report import parse_prices
 from gpubench.machine_info import Gpu, Machine, Resources
 from gpubench.result import Devices, Failure, Notice, Target
@@ -243,7 +243,7 @@ def test_swapping_two_machines_inverts_the_score(rates):
         [run(host, pair[side], f"m{place}", id=f"{host}{place}") for place, pair in enumerate(rates)]
         for side, host in enumerate(("alpha", "beta"))
     )
-    forward, backward = compare_machines(alpha + beta, [], {}), compare_machines(beta + alpha, [], {})
+    forward, backward = MachineComparison(alpha + beta, [], {}), MachineComparison(beta + alpha, [], {})
     assert forward.scores["beta"] * backward.scores["alpha"] == pytest.approx(1)
 
 

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from gpubench.analysis.alignment import Variant
-from gpubench.analysis.history.differences import Difference, differences, likely_cause, mixed
+from gpubench.analysis.history.differences import differences, likely_cause, mixed
 from gpubench.analysis.history.quality_figure import ScoreKind, quality_by_seed, quality_figures, quality_verdict
 from gpubench.analysis.history.series import samples, warnings_of
 from gpubench.analysis.rates import (
-    Estimate,
     difference,
     direction,
     estimate,
@@ -25,7 +23,6 @@ from gpubench.errors import first_few
 from gpubench.options import Thresholds
 from gpubench.scoring.classification.paired import AucChange
 
-Unit = Literal["group", "process"]
 MOST_REPEATS = 1000  # as many as --repeats allows
 # How far two seeds of one recipe are taken to differ in accuracy, when one seed a side cannot show it. Trained models
 # differ by a point or two.
@@ -33,13 +30,16 @@ SEED_ALLOWANCE = 0.05
 FIRST_REPEATS = 3  # suggested while the noise is unknown: two give an interval too wide to use
 
 
-@dataclass(frozen=True)
 class QualityChange:
-    scoring: ScoreKind
-    a: float
-    b: float
-    change: Estimate  # B minus A
-    verdict: str  # better, worse, same or inconclusive
+    """The change in one score, from the value that each seed of A and of B gave."""
+
+    def __init__(self, scoring: ScoreKind, a: Sequence[float], b: Sequence[float], threshold: float) -> None:
+        self.scoring, self.a, self.b = scoring, mean(a), mean(b)
+        self.change = change = difference(a, b)
+        margin = 0.0 if change.low is None and change.value == 0 else change.margin  # equal scores need no interval
+        if margin is None and scoring.metric == "accuracy":
+            margin = _one_seed_margin(a[0], b[0], scoring.examples)
+        self.verdict = quality_verdict(scoring.metric, a, b, threshold, margin)
 
 
 @dataclass(frozen=True)
@@ -54,45 +54,52 @@ class PairedAucs:
     classes: dict[str, AucChange]
 
 
-@dataclass(frozen=True, eq=False)
 class Comparison:
-    a: Variant
-    b: Variant
-    unit: Unit  # what one sample is
-    a_rate: Estimate | None
-    b_rate: Estimate | None
-    ratio: Estimate | None  # of tokens/s if both sides are language runs, else of examples/s
-    verdict: str  # faster, slower, same, inconclusive, failed, or no-rate
-    repeats_needed: int | None  # samples on each side; None unless inconclusive, or if MOST_REPEATS would not do
-    quality: list[QualityChange]
-    differences: list[Difference]
-    notes: list[str]
-    caveats: list[str]  # those of the notes that say what was left out or pooled
-    cause: str | None  # a change in gpubench itself that may explain the new throughput
-    paired: PairedAucs | None
+    """B's throughput and quality against A's.
+
+    A sample (`unit`) is a group if either side has several, because repeats share their day's conditions.
+    """
+
+    def __init__(self, a: Variant, b: Variant, thresholds: Thresholds, paired: PairedAucs | None = None) -> None:
+        self.a, self.b, self.paired = a, b, paired
+        groups = [len({run.group for run in side.runs if run.status == "ok"}) for side in (a, b)]
+        self.unit = "group" if max(groups) > 1 else "process"
+        a_rates, b_rates = (samples(side.nights, by_group=self.unit == "group") for side in (a, b))
+        self.a_rate, self.b_rate = (estimate(rates) if rates else None for rates in (a_rates, b_rates))
+        if a.sequence_length and b.sequence_length:  # two language runs are compared by their tokens
+            b_rates = [rate * (b.sequence_length / a.sequence_length) for rate in b_rates]
+        self.ratio = ratio(a_rates, b_rates) if a_rates and b_rates else None
+        unmeasured = "no-rate" if all(groups) else "failed", None
+        self.verdict, self.repeats_needed = _speed(a_rates, b_rates, thresholds.rate) if self.ratio else unmeasured
+
+        scorings, obstacle = _comparable_scores(a, b)
+        in_a, in_b = quality_by_seed(a.runs), quality_by_seed(b.runs)
+        self.quality = [QualityChange(kind, in_a[kind], in_b[kind], thresholds.quality) for kind in scorings]
+
+        self.differences = differences(a.runs, b.runs)
+        moved = self.ratio and abs(self.ratio.value - 1) > thresholds.rate
+        self.cause = likely_cause(self.differences) if moved else None
+        self.caveats = [*_caveats("A", a), *_caveats("B", b)]
+        self.notes = [*self.caveats, *_notes(a, b, None if paired else obstacle)]
 
 
-def _repeats_needed(a: Sequence[float], b: Sequence[float], below: float, above: float) -> int | None:
-    """Return the fewest samples a side that would give a verdict, at the observed ratio and noise."""
-    known = [variance(side) for side in (a, b) if len(side) > 1]
-    if not known:
-        return FIRST_REPEATS
-    gap = mean(b) - mean(a)
+def _speed(a_rates: Sequence[float], b_rates: Sequence[float], threshold: float) -> tuple[str, int | None]:
+    """Return the verdict on the rates and, if it is inconclusive, the fewest samples a side that would settle it.
+
+    That count assumes the observed ratio and noise. It is None if MOST_REPEATS would not do.
+    """
+    a, b, bounds = logs(a_rates), logs(b_rates), (math.log1p(-threshold), math.log1p(threshold))
+    gap = difference(a, b)
+    found = direction(gap.value, gap.margin, *bounds)
+    if found != "inconclusive":
+        return {"up": "faster", "down": "slower"}.get(found, found), None
+    if not (known := [variance(side) for side in (a, b) if len(side) > 1]):
+        return found, FIRST_REPEATS
     for count in range(max(min(len(a), len(b)) + 1, FIRST_REPEATS), MOST_REPEATS + 1):
         margin = welch_margin(known[0], max(count, len(a)), known[-1], max(count, len(b)))
-        if direction(gap, margin, below, above) != "inconclusive":
-            return count
-    return None
-
-
-def _speed(a: Sequence[float], b: Sequence[float], threshold: float) -> tuple[str, int | None]:
-    """Return the verdict on the rates and, if it is inconclusive, the repeats needed."""
-    bounds = math.log1p(-threshold), math.log1p(threshold)
-    gap = difference(logs(a), logs(b))
-    found = direction(gap.value, gap.margin, *bounds)
-    if found == "inconclusive":
-        return found, _repeats_needed(logs(a), logs(b), *bounds)
-    return {"up": "faster", "down": "slower"}.get(found, found), None
+        if direction(gap.value, margin, *bounds) != "inconclusive":
+            return found, count
+    return found, None
 
 
 def _one_seed_margin(a: float, b: float, examples: int) -> float:
@@ -102,25 +109,15 @@ def _one_seed_margin(a: float, b: float, examples: int) -> float:
     return (top - lower) + (higher - bottom) + SEED_ALLOWANCE
 
 
-def _quality(scoring: ScoreKind, a: Sequence[float], b: Sequence[float], threshold: float) -> QualityChange:
-    change = difference(a, b)
-    margin = 0.0 if change.low is None and change.value == 0 else change.margin  # equal scores need no interval
-    if margin is None and scoring.metric == "accuracy":
-        margin = _one_seed_margin(a[0], b[0], scoring.examples)
-    verdict = quality_verdict(scoring.metric, a, b, threshold, margin)
-    return QualityChange(scoring, mean(a), mean(b), change, verdict)
-
-
-def _caveats(name: str, side: Variant) -> list[str]:
-    runs, found = side.runs, []
-    if left_out := [run for run in runs if run.status != "ok"]:
+def _caveats(name: str, side: Variant) -> Iterator[str]:
+    """Say what was left out of a side, and what it pools."""
+    if left_out := [run for run in side.runs if run.status != "ok"]:
         last = left_out[-1]
         reason = f"{last.status}: {last.error.message}" if last.error else f"is {last.status}."
-        found.append(f"{name}: {len(left_out)} of {len(runs)} runs left out; {last.id} {reason}")
-    if unlike := mixed([run for run in runs if run.status == "ok"]):
+        yield f"{name}: {len(left_out)} of {len(side.runs)} runs left out; {last.id} {reason}"
+    if unlike := mixed(side.runs):
         listed = "; ".join(f"{trait} ({first_few(values)})" for trait, values in unlike.items())
-        found.append(f"{name} pools runs that differ in {listed}.")
-    return found
+        yield f"{name} pools runs that differ in {listed}."
 
 
 def _notes(a: Variant, b: Variant, obstacle: str | None) -> Iterator[str]:
@@ -143,38 +140,3 @@ def _comparable_scores(a: Variant, b: Variant) -> tuple[list[ScoreKind], str | N
     if len({(job.loss, job.tokenizer, job.sequence_length) for job in (a.key.workload, b.key.workload)}) > 1:
         shared = [scoring for scoring in shared if scoring.metric != "loss"]
     return shared, None if shared else "the losses differ in their function, tokenizer or sequence length"
-
-
-def compare(a: Variant, b: Variant, thresholds: Thresholds, paired: PairedAucs | None = None) -> Comparison:
-    """Compare B's throughput and quality with A's.
-
-    A sample is a group if either side has several, because repeats share their day's conditions. Otherwise it is a run.
-    """
-    groups = [sum(any(run.status == "ok" for run in night.runs) for night in side.nights) for side in (a, b)]
-    unit: Unit = "group" if max(groups) > 1 else "process"
-    a_rates, b_rates = (samples(side.nights, by_group=unit == "group") for side in (a, b))
-    measured = bool(a_rates and b_rates)
-    longer = b.sequence_length / a.sequence_length if a.sequence_length and b.sequence_length else 1
-    b_scaled = [rate * longer for rate in b_rates]  # scaled to A's sequence length, which compares tokens/s
-    unmeasured = "no-rate" if all(groups) else "failed"
-    verdict, repeats = _speed(a_rates, b_scaled, thresholds.rate) if measured else (unmeasured, None)
-    scorings, obstacle = _comparable_scores(a, b)
-    in_a, in_b = quality_by_seed(a.runs), quality_by_seed(b.runs)
-    change = ratio(a_rates, b_scaled) if measured else None
-    changes, caveats = differences(a.runs, b.runs), _caveats("A", a) + _caveats("B", b)
-    return Comparison(
-        a=a,
-        b=b,
-        unit=unit,
-        a_rate=estimate(a_rates) if a_rates else None,
-        b_rate=estimate(b_rates) if b_rates else None,
-        ratio=change,
-        verdict=verdict,
-        repeats_needed=repeats,
-        quality=[_quality(scoring, in_a[scoring], in_b[scoring], thresholds.quality) for scoring in scorings],
-        differences=changes,
-        notes=[*caveats, *_notes(a, b, None if paired else obstacle)],
-        caveats=caveats,
-        cause=likely_cause(changes) if change and abs(change.value - 1) > thresholds.rate else None,
-        paired=paired,
-    )

@@ -109,8 +109,8 @@ def _follows_from_engine(change: Difference) -> bool:
 
 
 def mixed(runs: Sequence[Result]) -> dict[str, list[str]]:
-    """Return the facts in which the runs differ from each other, each with its values."""
-    each = [_facts([run]) for run in runs]
+    """Return the facts in which the successful runs differ from each other, each with its values."""
+    each = [_facts([run]) for run in runs if run.status == "ok"]
     values = {key: {facts.get(key, "none") for facts in each} for key in {key: None for facts in each for key in facts}}
     return {name: sorted(found) for (_, name), found in values.items() if len(found) > 1}
 

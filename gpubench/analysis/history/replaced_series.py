@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from statistics import median_low
 
-from gpubench.analysis.history.baseline import MINIMUM_NIGHTS
 from gpubench.analysis.history.series import ONE_NIGHT, Series, grouped, lacked_data_or_gpus, model_file, model_name
+from gpubench.analysis.history.trend import MINIMUM_NIGHTS
 from gpubench.storage.runs.times import time_of
 
 _RECENT_GAPS = 5  # enough that one or two unusual nights do not move the median

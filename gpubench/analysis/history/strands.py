@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from gpubench.analysis.history.baseline import MINIMUM_NIGHTS
 from gpubench.analysis.history.differences import IGNORED, MODEL_FILE, text_of
 from gpubench.analysis.history.series import Night, grouped
+from gpubench.analysis.history.trend import MINIMUM_NIGHTS
 from gpubench.result import Result
 
 HOST, DEVICES, TAG = "host", "devices", "tag"

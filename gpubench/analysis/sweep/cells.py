@@ -3,8 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from gpubench.analysis.history.quality_figure import quality_verdict
 from gpubench.analysis.history.series import grouped
@@ -22,31 +21,35 @@ _COUNTS = {"gpus": "GPU", "cpu_replicas": "replica", "local_workers": "worker"}
 _STANDARD_ERRORS = 2.0  # of a fall in quality: looser than a t test on three repeats, because the result is only advice
 
 
-@dataclass(frozen=True, kw_only=True)
 class SweepRow:
-    """One cell, summarised over its successful runs: rates by geometric mean, memory by peak."""
+    """One cell, summarised over its successful runs: rates by geometric mean, memory by peak.
 
-    cell: dict[str, Any]
-    label: str
-    runs: list[Result]  # the successful ones
-    failures: list[Failure]
-    status: Literal["ok", "failed", "unfinished"]  # failed if any repeat did
-    example: Result  # the newest successful run, or else the newest; it has the cell's settings, devices and batch
-    rates: list[float]
-    rate: Estimate | None
-    ratio: Estimate | None  # to the baseline: the first row of its name that has a rate
-    is_baseline: bool
-    peak_bytes: int | None  # the host's on the CPU, and the engine's allocator's on GPUs
-    metric: str | None  # a key of METRICS
-    qualities: list[float]
+    `baseline` is the first row of its name that has a rate, if there is one before it.
+    """
 
-    @property
-    def quality(self) -> float | None:
-        return mean(self.qualities) if self.qualities else None
+    def __init__(self, results: Sequence[Result], baseline: "SweepRow | None") -> None:
+        self.runs = [run for run in results if run.status == "ok"]
+        unexplained = Failure("error", "No reason was stored.")
+        self.failures = [run.error or unexplained for run in results if run.status == "failed"]
+        self.status = "failed" if self.failures else "ok" if self.runs else "unfinished"
 
-    @property
-    def replicas(self) -> int:
-        return self.example.devices.replicas if self.example.devices else 1
+        self.example = example = (self.runs or results)[-1]  # it has the cell's settings, devices and batch
+        self.cell = example.cell or {}
+        self.label = label_of(self.cell) or setup_of(example)
+        self.replicas = example.devices.replicas if example.devices else 1
+
+        self.rates = rates_of(self.runs)
+        self.rate = estimate(self.rates) if self.rates else None
+        self.is_baseline = baseline is None and bool(self.rates)
+        self.ratio = _ratio(baseline, self.rates, example.sequence_length) if baseline and self.rates else None
+
+        peak = "framework_peak_bytes" if example.devices and example.devices.kind == "gpu" else "peak_rss_bytes"
+        self.peak_bytes: int | None = max(_known(self.runs, lambda run: getattr(run.resources, peak)), default=None)
+
+        metric = main_metric(example.quality)
+        self.qualities = list(filter(math.isfinite, _known(self.runs, lambda run: metric_value(run.quality, metric))))
+        self.metric = metric if self.qualities else None  # a key of METRICS
+        self.quality = mean(self.qualities) if self.qualities else None
 
     def mean_of(self, figure: Callable[[Result], float | None]) -> float | None:
         """Return the mean over the successful runs that have this figure."""
@@ -94,38 +97,10 @@ def rows_of(results: Iterable[Result]) -> list[SweepRow]:
     """Return one row for each cell, in the order that the cells first ran, which is the plan's."""
     cells = grouped(sorted(results, key=lambda run: run.started_at), lambda run: cell_key(run.cell))
     rows: list[SweepRow] = []
-    baselines: dict[str | None, SweepRow] = {}
     for runs in cells.values():
         name = (runs[0].cell or {}).get(NAME)
-        rows.append(_row(runs, baselines.get(name)))
-        if rows[-1].is_baseline:
-            baselines[name] = rows[-1]
+        rows.append(SweepRow(runs, next((row for row in rows if row.rates and row.cell.get(NAME) == name), None)))
     return rows
-
-
-def _row(results: Sequence[Result], baseline: SweepRow | None) -> SweepRow:
-    runs = [result for result in results if result.status == "ok"]
-    failures = [r.error or Failure("error", "No reason was stored.") for r in results if r.status == "failed"]
-    rates, shown = rates_of(runs), (runs or results)[-1]
-    on_gpu = shown.devices and shown.devices.kind == "gpu"
-    peaks = _known(runs, lambda run: run.resources.framework_peak_bytes if on_gpu else run.resources.peak_rss_bytes)
-    metric = main_metric(shown.quality)
-    qualities = list(filter(math.isfinite, _known(runs, lambda run: metric_value(run.quality, metric))))
-    return SweepRow(
-        cell=shown.cell or {},
-        label=label_of(shown.cell or {}) or setup_of(shown),
-        runs=runs,
-        failures=failures,
-        status="failed" if failures else "ok" if runs else "unfinished",
-        example=shown,
-        rates=rates,
-        rate=estimate(rates) if rates else None,
-        ratio=_ratio(baseline, rates, shown.sequence_length) if baseline and rates else None,
-        is_baseline=baseline is None and bool(rates),
-        peak_bytes=max(peaks, default=None),
-        metric=metric if qualities else None,
-        qualities=qualities,
-    )
 
 
 def _ratio(baseline: SweepRow, rates: Sequence[float], length: int | None) -> Estimate:

@@ -2,34 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
-from gpubench.analysis.rates import Estimate, ratio
+from gpubench.analysis.rates import Estimate, examples_trained, ratio
 from gpubench.analysis.sweep.cells import SweepRow, cell_key, label_of, quality_fell
 from gpubench.config import Is, settings_where
 from gpubench.metrics import METRICS
-from gpubench.result import Notice, Result
+from gpubench.result import Notice
 
 # Smaller relative differences in work or time are ignored: epochs end on whole batches, and timings vary.
 SAME_WITHIN = 0.05
 
 
-@dataclass(frozen=True)
 class ScalingPoint:
-    row: SweepRow
-    speed_up: Estimate  # over the first point
-    efficiency: float  # the speed-up over the growth in replicas; 1 is ideal
+    """A row against the first of its scaling. Its efficiency is 1 if the speed-up equals the growth in replicas."""
+
+    def __init__(self, row: SweepRow, first: SweepRow) -> None:
+        self.row = row
+        self.speed_up = Estimate(1.0, None, None, len(row.rates)) if row is first else ratio(first.rates, row.rates)
+        self.efficiency = self.speed_up.value * first.replicas / row.replicas
 
 
-@dataclass(frozen=True, kw_only=True)
 class Scaling:
     """Rows that differ only along one device axis, on one kind of device; fewest replicas first."""
 
-    axis: str
-    label: str  # what they have in common; may be empty
-    held: Literal["per-replica", "global", "neither"]  # which batch size is the same in every row
-    shared_cpu: bool
-    points: list[ScalingPoint]
+    def __init__(self, axis: str, kind: str, rows: Sequence[SweepRow]) -> None:
+        rows = sorted(rows, key=lambda row: row.replicas)
+        self.axis = axis
+        self.label = label_of(rows[0].cell, [axis])  # what they have in common; may be empty
+        self.held = _held(rows)  # which batch size is the same in every row
+        self.shared_cpu = kind == "cpu"  # every device axis stays on this host
+        self.points = [ScalingPoint(row, rows[0]) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -40,31 +44,13 @@ class Gap:
 
 
 def scalings(rows: Sequence[SweepRow]) -> list[Scaling]:
-    found = []
-    for axis in settings_where(Is.DEVICES):
-        alike: dict[tuple[str, str], list[SweepRow]] = {}
-        for row in rows:
-            if axis in row.cell and row.rates and row.example.devices:
-                alike.setdefault((cell_key(row.cell, [axis]), row.example.devices.kind), []).append(row)
-        for (_, kind), members in alike.items():
-            if len({row.replicas for row in members}) > 1:
-                found.append(_scaling(axis, kind, sorted(members, key=lambda row: row.replicas)))
-    return found
-
-
-def _scaling(axis: str, kind: str, rows: Sequence[SweepRow]) -> Scaling:
-    first = rows[0]
-    points = [ScalingPoint(first, Estimate(1.0, None, None, len(first.rates)), 1.0)]
-    for row in rows[1:]:
-        speed_up = ratio(first.rates, row.rates)
-        points.append(ScalingPoint(row, speed_up, speed_up.value * first.replicas / row.replicas))
-    return Scaling(
-        axis=axis,
-        label=label_of(first.cell, [axis]),
-        held=_held(rows),
-        shared_cpu=kind == "cpu",  # every device axis stays on this host
-        points=points,
-    )
+    alike: dict[tuple[str, str, str], list[SweepRow]] = {}
+    for axis, row in product(settings_where(Is.DEVICES), rows):
+        if axis in row.cell and row.rates and row.example.devices:
+            alike.setdefault((axis, row.example.devices.kind, cell_key(row.cell, [axis])), []).append(row)
+    return [
+        Scaling(axis, kind, its) for (axis, kind, _), its in alike.items() if len({row.replicas for row in its}) > 1
+    ]
 
 
 def _held(rows: Sequence[SweepRow]) -> Literal["per-replica", "global", "neither"]:
@@ -98,7 +84,8 @@ def scaling_notices(series: Sequence[Scaling]) -> Iterator[Notice]:
         for row in (point.row for point in scaling.points if point.row.replicas > first.replicas):
             if quality_fell(first, row):
                 yield _quality_notice(first, row, scaling)
-            yield from _wall_clock_notice(first, row)
+            if _loses_on_the_wall_clock(first, row):
+                yield Notice("slower-wall-clock", f"{row.label} took longer than {first.label} for the same work.")
 
 
 def _quality_notice(first: SweepRow, row: SweepRow, scaling: Scaling) -> Notice:
@@ -107,28 +94,15 @@ def _quality_notice(first: SweepRow, row: SweepRow, scaling: Scaling) -> Notice:
         if scaling.held == "global"
         else "The global batch grew with the replicas: hold it with --global-batch-size, or tune --lr."
     )
-    metric = METRICS[str(row.metric)]
-    change = f"{metric.label[0].upper()}{metric.label[1:]} {'falls' if metric.larger_is_better else 'rises'}"
-    return Notice(
-        "quality-falls",
-        f"{change} from {first.quality:.4f} ({first.label}) to {row.quality:.4f} ({row.label}). {advice}",
-    )
+    change = f"from {first.quality:.4f} ({first.label}) to {row.quality:.4f} ({row.label})"
+    return Notice("quality-falls", f"The {METRICS[str(row.metric)].label} worsens {change}. {advice}")
 
 
-def _wall_clock_notice(first: SweepRow, row: SweepRow) -> Iterator[Notice]:
-    """Warn if `row` took more wall-clock time than `first` to train on as many examples."""
-    first_work, work = (each.mean_of(_examples_trained) for each in (first, row))
+def _loses_on_the_wall_clock(first: SweepRow, row: SweepRow) -> bool:
+    """Return whether `row` took more wall-clock time than `first` to train on as many examples."""
+    first_work, work = (each.mean_of(examples_trained) for each in (first, row))
     before, after = (each.mean_of(lambda run: run.time.wall_seconds) for each in (first, row))
     by_the_clock = (length := row.example.workload.length) and length.seconds
     if by_the_clock or not (first_work and work and before and after):
-        return
-    if abs(work / first_work - 1) <= SAME_WITHIN and after > before * (1 + SAME_WITHIN):
-        yield Notice(
-            "slower-wall-clock",
-            f"The same work took {after:,.1f} s on the wall clock ({row.label}), against "
-            f"{before:,.1f} s with fewer replicas ({first.label}).",
-        )
-
-
-def _examples_trained(run: Result) -> int:
-    return (run.steps or 0) * (run.batch.global_ if run.batch else 0)
+        return False
+    return abs(work / first_work - 1) <= SAME_WITHIN and after > before * (1 + SAME_WITHIN)

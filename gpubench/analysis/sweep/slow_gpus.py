@@ -1,7 +1,6 @@
 """Find slow GPUs, by comparing each with the machine's others of the same model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from gpubench.analysis.hardware.healthy import share_of_siblings
 from gpubench.analysis.sweep.cells import CARD, SweepRow, cell_key
@@ -12,14 +11,18 @@ from gpubench.result import Notice
 SLOW_BELOW = 0.90
 
 
-@dataclass(frozen=True, kw_only=True)
 class JudgedGpu:
-    row: SweepRow
-    gpu: Gpu
-    peak_temperature_celsius: float | None
-    throttle_reasons: list[str]
-    ratio: float | None  # to the median of comparable cards; None if there is no other, or no rate
-    slow: bool
+    """A card against `like_rates`, the rates of the comparable cards. Its `ratio` is None if it is alone, or failed."""
+
+    def __init__(self, row: SweepRow, gpu: Gpu, like_rates: Sequence[float]) -> None:
+        self.row, self.gpu = row, gpu
+        usages = [usage for run in row.runs for usage in run.resources.gpus if usage.uuid == gpu.uuid]
+        temperatures = [each for usage in usages if (each := usage.peak_temperature_celsius) is not None]
+        self.peak_temperature_celsius = max(temperatures, default=None)
+        self.throttle_reasons = sorted({reason for usage in usages for reason in usage.throttle_reasons})
+        self.ratio = share_of_siblings(row.rate.value, like_rates, quantile=0.5) if row.rate else None
+        fastest_repeat = self.ratio and share_of_siblings(max(row.rates), like_rates, quantile=0.5)
+        self.slow = bool(self.ratio and self.ratio < SLOW_BELOW and fastest_repeat and fastest_repeat < 1)
 
 
 def cards(rows: Sequence[SweepRow], known: Sequence[Gpu]) -> list[JudgedGpu]:
@@ -31,24 +34,9 @@ def cards(rows: Sequence[SweepRow], known: Sequence[Gpu]) -> list[JudgedGpu]:
             gpu = facts.get(uuid) or Gpu(uuid=uuid, name=row.example.devices.name if row.example.devices else "")
             placed.append((row, gpu, (cell_key(row.cell, [CARD]), gpu.name)))
     return [
-        _card(row, gpu, [other.rate.value for other, _, its in placed if its == kind and other.rate])
+        JudgedGpu(row, gpu, [other.rate.value for other, _, its in placed if its == kind and other.rate])
         for row, gpu, kind in placed
     ]
-
-
-def _card(row: SweepRow, gpu: Gpu, like_rates: Sequence[float]) -> JudgedGpu:
-    usages = [usage for run in row.runs for usage in run.resources.gpus if usage.uuid == gpu.uuid]
-    temperatures = [each for usage in usages if (each := usage.peak_temperature_celsius) is not None]
-    ratio = share_of_siblings(row.rate.value, like_rates, quantile=0.5) if row.rate else None
-    fastest_repeat = ratio and share_of_siblings(max(row.rates), like_rates, quantile=0.5)
-    return JudgedGpu(
-        row=row,
-        gpu=gpu,
-        peak_temperature_celsius=max(temperatures, default=None),
-        throttle_reasons=sorted({reason for usage in usages for reason in usage.throttle_reasons}),
-        ratio=ratio,
-        slow=bool(ratio and ratio < SLOW_BELOW and fastest_repeat and fastest_repeat < 1),
-    )
 
 
 def card_notices(judged: Sequence[JudgedGpu]) -> Iterator[Notice]:
@@ -56,11 +44,8 @@ def card_notices(judged: Sequence[JudgedGpu]) -> Iterator[Notice]:
         name = f"{card.gpu.uuid} ({', '.join(filter(None, (card.gpu.name, card.gpu.bus_id)))})"
         if card.ratio is None and card.row.rate:
             yield Notice("lone-card", f"{name} is the only GPU of its model, so it cannot be compared.")
-        elif card.ratio is not None and card.ratio < SLOW_BELOW:
-            figure = f"{card.ratio:.1%} of the median for its model"
-            if not card.slow:
-                advice = "Sweep again with more --repeats."
-                yield Notice("unsteady-card", f"{name} averages {figure}, but kept up in one repeat. {advice}")
-                continue
+        elif card.slow:
             throttled = f" It was throttled: {', '.join(card.throttle_reasons)}." if card.throttle_reasons else ""
-            yield Notice("slow-card", f"{name} is slow: {figure}.{throttled}")
+            yield Notice("slow-card", f"{name} is slow: {card.ratio:.1%} of the median for its model.{throttled}")
+        elif card.ratio and card.ratio < SLOW_BELOW:
+            yield Notice("unsteady-card", f"{name} is slow on average, but kept up in one repeat. Give more --repeats.")

@@ -36,7 +36,7 @@ def command(
     An undecided result exits 0. Multi-label runs that scored the same examples also get a paired test of their AUCs.
     Two hardware reports, such as hardware~1 and hardware, are set side by side.
     """
-    from gpubench.analysis.compare.sides import compare_sides
+    from gpubench.analysis.compare.sides import Compared
     from gpubench.cli.handlers.hardware import compare_files
     from gpubench.cli.output import choose_output
     from gpubench.report.files.compare import to_csv, to_json
@@ -49,7 +49,7 @@ def command(
     folder, thresholds = folders.runs_dir(runs_dir), Thresholds(threshold, quality_threshold)
     if files := RunStore(folder).hardware_files([a, b]):
         sys.exit(compare_files(files, target, threshold, strict=strict, quiet=quiet))
-    found = compare_sides(a, b, folder, thresholds, strict=strict, warn=warn)
+    found = Compared(a, b, folder, thresholds, strict=strict, warn=warn)
     if quiet and target.is_console and not found.exit_code:
         for caveat in caveats(found):
             warn(caveat)

@@ -59,15 +59,11 @@ def command(as_json: bool) -> None:
     if as_json:
         click.echo(msgspec.json.encode({"format": FORMAT, **known}).decode())
         return
-    for section in (
-        Section(
-            "Data sets (--dataset)",
-            [(name, facts["title"]) for name, facts in known["datasets"].items()] + _CUSTOM_DATA,
-        ),
-        Section(
-            "Models (--model)", [(name, facts["title"]) for name, facts in known["models"].items()] + _CUSTOM_MODELS
-        ),
-        Section("Presets (--config)", [(name, _recipe(preset)) for name, preset in known["presets"].items()]),
-        Section("Suites (sweep --suite)", [(", ".join(known["suites"]), "")]),
-    ):
-        print_section(stdout(), section)
+    titles = {kind: [(name, facts["title"]) for name, facts in known[kind].items()] for kind in ("datasets", "models")}
+    for title, rows in {
+        "Data sets (--dataset)": titles["datasets"] + _CUSTOM_DATA,
+        "Models (--model)": titles["models"] + _CUSTOM_MODELS,
+        "Presets (--config)": [(name, _recipe(preset)) for name, preset in known["presets"].items()],
+        "Suites (sweep --suite)": [(", ".join(known["suites"]), "")],
+    }.items():
+        print_section(stdout(), Section(title, rows))

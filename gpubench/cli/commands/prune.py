@@ -37,12 +37,11 @@ def command(
 
     With both --keep and --older-than, a run is kept if either keeps it.
     """
-    from gpubench.analysis.retention import prunable
+    from gpubench.execution.prune import prunable, prune
     from gpubench.report.files.exports import json_text
     from gpubench.report.style import Section, counted, print_line, print_section, size
     from gpubench.report.terminal.console import say, stdout, warn
     from gpubench.storage import folders
-    from gpubench.storage.runs.prune import prune
     from gpubench.storage.runs.store import RunStore
 
     if keep is None and older_than is None:

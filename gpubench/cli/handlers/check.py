@@ -26,7 +26,7 @@ def check(
     target: Output, runs_dir: str | None, tag: str | None, max_age: timedelta | None, strict: bool, threshold: float,
     quality_threshold: float, memory_threshold: float, accept: Sequence[str], retire: Sequence[str], quiet: bool,
 ) -> int:  # fmt: skip
-    """Return the exit code."""
+    """Return the exit code. `--quiet` shortens only the tables on stdout: a file or another format is always whole."""
     if (accept or retire) and (target.path or target.kind not in ("table", "json")):
         raise UsageError(
             "--accept and --retire judge nothing, so they have no report. Leave out --format and --output."
@@ -40,17 +40,11 @@ def check(
     if accept or retire:
         _mark(outcome, target, folder, accept, retire, quiet=quiet)
         return 0
-    _show(outcome, target, folder, str(folder) if runs_dir else None, quiet=quiet)
-    return 0 if outcome.passed else EXIT_GATE
-
-
-def _show(outcome: CheckResult, target: Output, folder: Path, typed_folder: str | None, *, quiet: bool) -> None:
-    """Write the verdict. `--quiet` shortens only the tables on stdout: a file or another format is always whole."""
-    only_trouble = quiet and target.is_console
+    only_trouble, typed_folder = quiet and target.is_console, str(folder) if runs_dir else None
     for caveat in unshown_caveats(outcome) if only_trouble else ():
         warn(caveat)
     if only_trouble and outcome.passed:
-        return
+        return 0
     target.emit(
         lambda: [check_part(outcome, typed_folder, target.kind, only_trouble=only_trouble)],
         {
@@ -60,6 +54,7 @@ def _show(outcome: CheckResult, target: Output, folder: Path, typed_folder: str 
         },
         skipped=[file.message for file in outcome.unreadable],
     )
+    return 0 if outcome.passed else EXIT_GATE
 
 
 def _metrics(outcome: CheckResult, folder: Path) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpubench.analysis.machines.grouping import namesakes_apart
-from gpubench.analysis.machines.ranking import MachineComparison, are_several_machines, compare_machines
+from gpubench.analysis.machines import MachineComparison, are_several_machines, namesakes_apart
 from gpubench.cli.handlers.hardware import show_reports
 from gpubench.cli.output import Output
 from gpubench.errors import DataError
@@ -27,7 +26,7 @@ def report(to: Output, targets: Sequence[str], tag: str | None, prices: dict[str
     selection = store.select(targets, warn, tag)
     results, marks, machines = selection.results, _marks(selection), None
     if prices or are_several_machines(results, selection.folders):
-        machines = compare_machines(results, selection.folders, prices)
+        machines = MachineComparison(results, selection.folders, prices)
 
     def parts() -> list[ReportPart]:
         """Put the machines' table first in a file, and last on a terminal, where it then stays on the screen."""

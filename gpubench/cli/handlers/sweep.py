@@ -1,22 +1,19 @@
 """Print a sweep's plan, or run it and print its table, and choose the exit code."""
 
 import shlex
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
 from gpubench import operations
-from gpubench.analysis.history.series import grouped
-from gpubench.analysis.sweep.cells import SweepRow, cell_key
+from gpubench.analysis.sweep.cells import SweepRow
 from gpubench.cli.flags import TWO_WAY
 from gpubench.cli.run_and_print import ROUTINE_NOTICES, Terminal, exit_code
 from gpubench.config import Is, as_flags, settings_where
 from gpubench.errors import EXIT_FAILED, EXIT_GATE, DeviceError
-from gpubench.execution.sweep.estimate import ExpectedTime, PlannedRun
+from gpubench.execution.sweep.estimate import PlannedRun
 from gpubench.execution.sweep.runner import no_cell_had_its_device
 from gpubench.execution.sweep.state import LARGEST, Sweep, SweepCell
 from gpubench.report.sections.sweep import sweep_sections
@@ -28,14 +25,9 @@ from gpubench.storage.runs.results import to_json
 
 # On most nights one run among many is disturbed. `check` repeats these warnings if the figures suffered.
 _HIDDEN_WHEN_QUIET = (*ROUTINE_NOTICES, "shared-cpu", "rate-drift", "busy-host")
-_BASES = {
-    "like-runs": "stored runs with the same settings",
-    "similar-runs": "stored runs of the same model and data with other settings, taken to be as fast",
-    "start-up": "the length asked for, and the time that the engine took to load just now",
-}
-_UNKNOWABLE = (
-    "It cannot know about downloading and packing data, building and compiling a large model that has not run here, "
-    "the trials of --batch-size max, an early --stop-at, or other work on this machine."
+_ESTIMATE_NOTE = (
+    "It scales stored runs of the same model and data. Without any, it has only the engine's start-up and --seconds, "
+    "so run the sweep briefly first. It leaves out downloads, packing, and the trials of --batch-size max."
 )
 
 
@@ -54,16 +46,17 @@ class _SweepTerminal(Terminal):
 def run_and_print(sweep: Sweep, runs_dir: Path, *, resume: bool, as_json: bool, quiet: bool) -> int:
     """Run what is left of the sweep, print its table, and return the exit code."""
     outcome = operations.sweep(sweep, runs_dir, _SweepTerminal(as_json, quiet), resume=resume)
-    code = _exit_code(outcome)
+    code, summary = _exit_code(outcome), outcome.summary
     if outcome.results and (code or not (quiet or as_json)):
         console = stderr() if as_json else stdout()
-        summary = replace(outcome.summary, recommendations=[]) if outcome.runs_left else outcome.summary
+        if outcome.runs_left:
+            summary.recommendations = []
         for section in sweep_sections(summary):
             print_section(console, section)
         for best in filter(None, (recommendation.best for recommendation in summary.recommendations)):
             print_line(console, f"  {_command(best, sweep)}")
     else:
-        for notice in outcome.summary.notices:
+        for notice in summary.notices:
             if not quiet or notice.code not in _HIDDEN_WHEN_QUIET:
                 warn(notice.message)
     if outcome.runs_left:
@@ -86,9 +79,9 @@ def _exit_code(outcome: operations.SweepOutcome) -> int:
 
 def _command(row: SweepRow, sweep: Sweep) -> str:
     """Return the command that runs a row's cell once. It has no tag, so that it stays out of the sweep's series."""
-    cell = next(cell for cell in sweep.cells if cell_key(cell.axes) == cell_key(row.cell))
+    cell = next(cell for cell in sweep.cells if cell.axes == row.cell)
     flags = {name: value for name, value in cell.flags.items() if name not in ("repeats", "tag")}
-    if flags.get("batch_size") == LARGEST:
+    if cell.seeks_batch:
         flags["batch_size"] = row.example.config["batch_size"]
     implied = {"cache_dir": str(folders.cache_dir()), "seed": None if "config" in flags else 0}
     implied |= {name: False for name in flags if flags[name] is False and name not in TWO_WAY}
@@ -102,14 +95,12 @@ def print_plan(sweep: Sweep, runs: Sequence[PlannedRun], as_json: bool) -> None:
         for run in runs:
             click.echo(msgspec.json.encode(run).decode())
         return
-    by_cell = grouped(runs, lambda run: cell_key(run.cell))
-    rows = [_plan_row(cell, by_cell.get(cell_key(cell.axes), [])) for cell in sweep.cells]
+    rows = [_plan_row(cell, [run for run in runs if run.cell == cell.axes]) for cell in sweep.cells]
     notes = [f"{cell.label} will fail: {cell.problem}" for cell in sweep.cells if cell.problem]
     title = f"Plan: {counted(len(rows), 'cell')}, {counted(len(runs), 'run')}"
     print_section(stdout(), Section(title, rows, ("Cell", "Workload", "Batch", "Runs", "Time"), (0, 1), notes))
-    if total := _time(runs, at_least="at least ", about="about "):
-        estimates = [first.estimate for first, *_ in by_cell.values() if first.estimate]
-        print_section(stdout(), Section(f"Estimated time: {total}", notes=[*_bases(estimates), _UNKNOWABLE]))
+    if total := _time(runs):
+        print_section(stdout(), Section(f"Estimated time: {total}", notes=[_ESTIMATE_NOTE]))
 
 
 def _plan_row(cell: SweepCell, runs: Sequence[PlannedRun]) -> tuple[str, ...]:
@@ -117,26 +108,11 @@ def _plan_row(cell: SweepCell, runs: Sequence[PlannedRun]) -> tuple[str, ...]:
         return cell.label, "cannot run", "", str(len(runs)), ""
     lengths = [f"{settings[unit]:g} {unit}" for unit in settings_where(Is.LENGTH) if settings[unit]]
     workload = f"{cell.mode} {settings['model']} on {settings['dataset']}, {' or '.join(lengths)}"
-    batch = (
-        LARGEST
-        if cell.flags.get("batch_size") == LARGEST
-        else f"{settings['batch_size']}/{settings['global_batch_size']}"
-    )
+    batch = LARGEST if cell.seeks_batch else f"{settings['batch_size']}/{settings['global_batch_size']}"
     return cell.label, f"{workload}; {settings['devices']}", batch, str(len(runs)), _time(runs)
 
 
-def _time(runs: Sequence[PlannedRun], at_least: str = ">", about: str = "") -> str:
+def _time(runs: Sequence[PlannedRun]) -> str:
     estimates = [run.estimate for run in runs if run.estimate]
-    prefix = at_least if any(each.is_lower_bound for each in estimates) else about
+    prefix = "at least " if any(each.is_lower_bound for each in estimates) else "about "
     return prefix + duration(sum(each.seconds for each in estimates)) if estimates else ""
-
-
-def _bases(estimates: Sequence[ExpectedTime]) -> Iterator[str]:
-    """Say what the cells' estimates rest on."""
-    for basis, count in Counter(each.basis for each in estimates).items():
-        yield f"For {counted(count, 'cell')} it rests on {_BASES[basis]}."
-    if unknown := sum(each.is_lower_bound and each.basis == "start-up" for each in estimates):
-        yield (
-            f"It leaves out the training of {counted(unknown, 'cell')}: no stored run shows how long a step takes. "
-            "Give --seconds, or run the sweep briefly first."
-        )

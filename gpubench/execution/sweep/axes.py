@@ -48,34 +48,21 @@ def parse_table(settings: Mapping[str, Any], where: str | None = None) -> Table:
 
 
 def _check_commas(name: str, given: Any, label: str) -> None:
-    """Refuse a list of numbers in which a comma may be a thousands separator or a decimal mark."""
+    """Refuse a list of numbers in which a comma may be a decimal mark or a thousands separator: 0,01 or 1,536.
+
+    Three digits after a comma make a list if both values are of like size (96,192) or powers of two (1,128), unless
+    the whole is a power of two (65,536).
+    """
     if not isinstance(given, str) or name not in SETTINGS or SETTINGS[name].kind not in (int, float):
         return
-    for head, tail in itertools.pairwise(given.split(",")):
-        if _may_be_one_number(head.strip(), tail.rstrip()):
-            head, tail = head.strip(), tail.rstrip()
-            number = head + tail if head != "0" and len(tail) == 3 else f"{head}.{tail}"
+    for head, tail in re.findall(r"(?<![^, ])([0-9]{1,3}),(?=(0[0-9]+|[0-9]{3}(?![^, ])))", given):
+        low, high = sorted((int(head), int(tail)))
+        is_list = low == 0 or high <= _LARGEST_STEP * low or low.bit_count() == high.bit_count() == 1
+        if tail.startswith("0") or not is_list or (low and int(head + tail).bit_count() == 1):
             raise UsageError(
-                f"{label} {given} is ambiguous, as a comma separates a sweep's values. For one number write "
-                f"{number}; for two, put a space after the comma: '{head}, {tail}'."
+                f"{label} {given} is ambiguous, as a comma separates a sweep's values. Write one number without it, "
+                f"as in 1536 or 0.01; for two, put a space after the comma: '{head}, {tail}'."
             )
-
-
-def _may_be_one_number(head: str, tail: str) -> bool:
-    """Return whether "head,tail" could be meant as one number, like 0,01 or 1,536 or 12,500.
-
-    It is a list if its two values are of like size (96,192) or both powers of two (1,128), unless it reads as a power
-    of two itself (65,536).
-    """
-    if not re.fullmatch(r"0|[1-9][0-9]{0,2}", head):
-        return False
-    if re.fullmatch(r"0[0-9]+(\.[0-9]*)?", tail):
-        return True
-    if head == "0" or not re.fullmatch(r"[0-9]{3}", tail):
-        return False
-    low, high = sorted((int(head), int(tail)))
-    is_list = high <= _LARGEST_STEP * low or low.bit_count() == high.bit_count() == 1
-    return not is_list or int(head + tail).bit_count() == 1
 
 
 def _items(name: str, given: Any) -> list[Any]:
@@ -163,8 +150,7 @@ def _cells(table: Table) -> Iterator[SweepCell]:
         chosen = dict(zip(table, values, strict=True))
         mode = chosen.get("mode", MODES[0])
         chosen = {name: value for name, value in chosen.items() if _applies(name, mode)}
-        engines = table.get("engine", [])
-        if len(engines) > 1:  # a setting of one engine is left out of the other's cells
+        if "engine" in axes:  # a setting of one engine is left out of the other's cells
             chosen = {name: value for name, value in chosen.items() if applies(name, chosen["engine"])}
         if "gpus" in axes and "cpu" in table["gpus"] and chosen["gpus"] != "cpu":
             chosen.pop("cpu_replicas", None)  # it applies only to the CPU's cells

@@ -12,13 +12,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
-from gpubench.analysis.rates import rate_of
+from gpubench.analysis.rates import examples_trained, rate_of
 from gpubench.config import Is, RunConfig, settings_where
 from gpubench.errors import RunError
 from gpubench.execution.recorder import workload_of
 from gpubench.execution.sweep.plan import plan_of
 from gpubench.execution.sweep.runner import pending, stored_results
-from gpubench.execution.sweep.state import FORMAT, LARGEST, Sweep, SweepCell
+from gpubench.execution.sweep.state import FORMAT, Sweep, SweepCell
 from gpubench.result import Devices, Result, Workload
 from gpubench.storage.runs.history import load_history
 
@@ -77,7 +77,7 @@ def _duration(cell: SweepCell, runs_dir: Path, history: Sequence[Result]) -> Exp
         timed = None if config.steps or config.epochs else config.seconds
         start_up = import_seconds(config.engine) * START_UP_OVER_IMPORT
         found = ExpectedTime(start_up + (timed or 0), "start-up", is_lower_bound=timed is None)
-    if cell.flags.get("batch_size") == LARGEST:  # neither the number of trials nor the batch is known yet
+    if cell.seeks_batch:  # neither the number of trials nor the batch is known yet
         found = replace(found, is_lower_bound=True)
     return replace(found, seconds=min(found.seconds, config.timeout or found.seconds))
 
@@ -98,26 +98,24 @@ def from_history(
 def _can_predict(run: Result, config: RunConfig, workload: Workload, devices: Devices) -> bool:
     if run.mode == "eval" or not (rate_of(run) and run.steps and run.time.wall_seconds) or len(run.attempts) > 1:
         return False
-    if config.epochs and not _steps_per_epoch(run, 1):
+    if config.epochs and not _epoch_examples(run):
         return False
     same_job = run.workload.job.without("fingerprint") == workload.job and run.workload.engine == workload.engine
     return same_job and run.devices is not None and run.devices.name == devices.name
 
 
-def _steps_per_epoch(run: Result, global_batch: int) -> float | None:
-    """Return the steps in an epoch of the run's data. A synthetic run that was given epochs shows their size too."""
-    examples: float | None = run.data.examples.train
-    if not examples and run.batch and run.steps and run.config.get("epochs") and not run.config.get("seconds"):
-        examples = None if run.config.get("steps") else run.steps * run.batch.global_ / run.config["epochs"]
-    return max(1, examples // global_batch) if examples else None
+def _epoch_examples(run: Result) -> int:
+    """Return the size of an epoch, or 0 if unknown. A synthetic run that was given only epochs shows it too."""
+    by_epochs = run.config.get("epochs") and not (run.config.get("seconds") or run.config.get("steps"))
+    return run.data.examples.train or (int(examples_trained(run) / run.config["epochs"]) if by_epochs else 0)
 
 
 def _scaled(run: Result, config: RunConfig) -> float:
     """Return the run's wall-clock time, scaled to the length and batch of `config` at the same throughput."""
     assert run.throughput and run.time.wall_seconds and run.steps
     step_seconds = config.global_batch_size / run.throughput.examples_per_second
-    per_epoch = _steps_per_epoch(run, config.global_batch_size)
-    steps = min(config.steps or math.inf, config.epochs * per_epoch if config.epochs and per_epoch else math.inf)
+    per_epoch = max(1, _epoch_examples(run) // config.global_batch_size)
+    steps = min(config.steps or math.inf, (config.epochs or math.inf) * per_epoch)
     warmup_steps = min(config.warmup_steps, steps / 2)
     timed = min((steps - warmup_steps) * step_seconds, config.seconds or math.inf)
     scoring = run.time.eval_seconds or 0
@@ -125,7 +123,7 @@ def _scaled(run: Result, config: RunConfig) -> float:
     if config.mode != "train" or config.no_eval:
         return fixed + timed
     examples = round(warmup_steps + timed / step_seconds) * config.global_batch_size
-    then = _scored(run, run.steps * (run.batch.global_ if run.batch else 0), run.config.get("eval_every"))
+    then = _scored(run, examples_trained(run), run.config.get("eval_every"))
     return fixed + timed + scoring * _scored(run, examples, config.eval_every) / then
 
 

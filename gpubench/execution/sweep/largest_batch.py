@@ -66,7 +66,7 @@ def predicted_batch(peaks: dict[int, int], memory_bytes: int) -> int | None:
     return last + int((usable - peaks[last]) / example_bytes) if example_bytes > 0 else None
 
 
-def largest_batch(cell: SweepCell, plan: Plan, run_trial: Callable[[Plan], Result], say: Callable[[str], None]) -> int:
+def largest_batch(cell: SweepCell, plan: Plan, run_trial: Callable[..., Result], say: Callable[[str], None]) -> int:
     """Return the cell's largest batch per replica. Raise RunError if none works, and KeyboardInterrupt for a signal."""
     peaks: dict[int, int] = {}  # the bytes of each batch that fitted, or 0 if unknown
     failures: dict[int, RunError] = {}
@@ -74,7 +74,7 @@ def largest_batch(cell: SweepCell, plan: Plan, run_trial: Callable[[Plan], Resul
     def fits(batch: int) -> bool:
         # Trials must stay out of the history, so they run in a temporary folder.
         with scratch_folder(keep_after=()) as scratch:
-            result = run_trial(_trial(cell, batch, scratch))
+            result = run_trial(_trial(cell, batch, scratch), title=f"Trying batch {batch}")
         if result.status == "interrupted" or stop_requested():
             raise KeyboardInterrupt
         if result.error is None or _fitted_anyway(result.error.kind, result.steps):

@@ -72,17 +72,11 @@ def plan_of(cell: SweepCell, runs_dir: Path) -> Plan:
     flags = {name: value for name, value in cell.flags.items() if (name, value) != ("batch_size", LARGEST)}
     plan = resolve(cell.mode, {**flags, "runs_dir": str(runs_dir)})
     if cluster := plan.placement.cluster:
-        raise UsageError(
-            f"A sweep runs on one host, but {cluster.source} describes a cluster. Use `train` or `synthetic` there."
-        )
-    if len(flags) < len(cell.flags):
-        if "global_batch_size" in flags:
-            raise UsageError("--batch-size max finds the batch, so it cannot go with --global-batch-size.")
-        if plan.devices.kind == "cpu":
-            raise UsageError(
-                "--batch-size max needs a GPU: on the CPU, the trials would exhaust the whole machine's "
-                "memory. Give a number."
-            )
+        raise UsageError(f"A sweep runs on one host, but {cluster.source} describes a cluster. Use `train` there.")
+    if cell.seeks_batch and "global_batch_size" in flags:
+        raise UsageError("--batch-size max finds the batch, so it cannot go with --global-batch-size.")
+    if cell.seeks_batch and plan.devices.kind == "cpu":
+        raise UsageError("--batch-size max needs a GPU: on the CPU, it would exhaust the host's memory. Give a number.")
     return plan
 
 

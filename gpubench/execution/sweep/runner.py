@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -14,7 +15,7 @@ from gpubench.execution.observer import Observer
 from gpubench.execution.prepare import open_data, prepare
 from gpubench.execution.sweep.largest_batch import largest_batch
 from gpubench.execution.sweep.plan import pinned, plan_of, unchanged_plan
-from gpubench.execution.sweep.state import LARGEST, Sweep, SweepCell, load_sweep, locking, save_sweep
+from gpubench.execution.sweep.state import Sweep, SweepCell, load_sweep, locking, save_sweep
 from gpubench.planning import Plan
 from gpubench.result import DataInfo, Failure, Result, Workload
 from gpubench.storage.runs.ids import now
@@ -51,10 +52,8 @@ def no_cell_had_its_device(results: Sequence[Result]) -> bool:
 def _missing_repeats(cell: SweepCell, ended: Sequence[Result]) -> list[int]:
     if any(map(_is_certain_failure, ended)):
         return []
-    if cell.refusal:
-        return [0]
     seeds = {result.config.get("seed") for result in ended}
-    return [repeat for repeat in range(cell.repeats) if cell.seed + repeat not in seeds]
+    return [repeat for repeat in range(1 if cell.refusal else cell.repeats) if cell.seed + repeat not in seeds]
 
 
 def _is_certain_failure(result: Result) -> bool:
@@ -71,11 +70,12 @@ def run_sweep(sweep: Sweep, runs_dir: Path, run: Runner, observer: Observer, *, 
         return _run_pending(sweep, runs_dir, stored_results(sweep, runs_dir) if resume else [], run, observer)
 
 
-def _run_pending(sweep: Sweep, runs_dir: Path, earlier: list[Result], run: Runner, observer: Observer) -> list[Result]:
-    results, runs = list(earlier), pending(sweep, earlier)
+def _run_pending(sweep: Sweep, runs_dir: Path, results: list[Result], run: Runner, observer: Observer) -> list[Result]:
+    runs = pending(sweep, results)
     observer.sweep_started(sweep.group, len(runs), runs_dir)
     waiting = {position: sweep.cells[position] for position, _ in runs}
     plans = {at: unchanged_plan(cell, runs_dir) for at, cell in waiting.items() if not cell.refusal}
+    run_trial = partial(run, observer=observer, group=sweep.group, cell=None, repeat=0)
     for number, (position, repeat) in enumerate(runs, 1):
         if stop_requested():
             break
@@ -85,9 +85,12 @@ def _run_pending(sweep: Sweep, runs_dir: Path, earlier: list[Result], run: Runne
         try:
             if cell.refusal:
                 raise UsageError(cell.refusal)
-            if cell.flags.get("batch_size") == LARGEST and not plans[position].device_error:
-                sweep = _with_largest_batch(sweep, position, plans[position], runs_dir, run, observer)
-                plans[position] = plan_of(sweep.cells[position], runs_dir)
+            if cell.seeks_batch and not plans[position].device_error:
+                batch = largest_batch(cell, plans[position], run_trial, observer.warn)
+                cell = structs.replace(cell, flags=cell.flags | {"batch_size": batch})
+                plans[position] = plan_of(cell, runs_dir)
+                sweep.cells[position] = pinned(cell, plans[position])
+                save_sweep(sweep, runs_dir)  # so that all repeats use that batch, even after a resume
         except KeyboardInterrupt:
             break
         except GpubenchError as error:
@@ -116,25 +119,6 @@ def _prepare_data(plan: Plan, observer: Observer) -> None:
             caught.abruptly(),
         ):
             prepare(plan, open_data(plan.config, progress), Path(plan.config.runs_dir), progress)
-
-
-def _with_largest_batch(
-    sweep: Sweep, position: int, plan: Plan, runs_dir: Path, run: Runner, observer: Observer
-) -> Sweep:
-    """Find a cell's largest batch and save it in the sweep, so that all repeats use it, even after a resume."""
-
-    def run_trial(trial: Plan) -> Result:
-        title = f"Trying batch {trial.config.batch_size}"
-        return run(trial, observer, group=sweep.group, cell=None, repeat=0, title=title)
-
-    cell = sweep.cells[position]
-    batch = largest_batch(cell, plan, run_trial, observer.warn)
-    cell = structs.replace(cell, flags=cell.flags | {"batch_size": batch})
-    cells = list(sweep.cells)
-    cells[position] = pinned(cell, plan_of(cell, runs_dir))
-    sweep = structs.replace(sweep, cells=cells)
-    save_sweep(sweep, runs_dir)
-    return sweep
 
 
 def _store_failure(sweep: Sweep, position: int, repeat: int, error: GpubenchError, runs_dir: Path) -> Result:

@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from gpubench.analysis.sweep.cells import label_of
 from gpubench.config import check_setting
+from gpubench.errors import UsageError
 from gpubench.storage.atomic import write_record
 from gpubench.storage.locks_and_space import sole_owner
-from gpubench.storage.runs.store import RunStore
+from gpubench.storage.runs.store import RunStore, relative_name
 from gpubench.storage.versioned import read_versioned
 
 FORMAT = 1
@@ -37,6 +38,10 @@ class SweepCell(Struct, frozen=True, kw_only=True):
         return int(check_setting("seed", self.flags.get("seed", 0)))
 
     @property
+    def seeks_batch(self) -> bool:
+        return self.flags.get("batch_size") == LARGEST
+
+    @property
     def label(self) -> str:
         return label_of(self.axes) or self.mode
 
@@ -55,9 +60,16 @@ def save_sweep(sweep: Sweep, runs_dir: Path) -> None:
     write_record(RunStore(runs_dir).file("sweep", sweep.group), sweep)
 
 
-def load_sweep(runs_dir: Path, group: str) -> Sweep:
-    """Load the sweep that `group` names: its id, latest, latest~N, or tag:NAME for the newest with that tag."""
-    return _read(RunStore(runs_dir).sweep_file(group, lambda file: _tags(_read(file))))
+def load_sweep(runs_dir: Path, name: str) -> Sweep:
+    """Load the sweep with this id, or latest, latest~N, or tag:NAME for the newest with that tag."""
+    store = RunStore(runs_dir)
+    files = store.files("sweep")
+    if (file := store.file("sweep", name)) in files:
+        return _read(file)
+    if (relative := relative_name(name)) is None:
+        raise UsageError(f"No sweep {name!r} in {runs_dir}. Give its id or latest, and --runs-dir if it is elsewhere.")
+    fitting = [file for file in files if relative.tag is None or relative.tag in _tags(_read(file))]
+    return _read(store.pick(relative, fitting, "sweeps"))
 
 
 def _tags(sweep: Sweep) -> set[str | None]:

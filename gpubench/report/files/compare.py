@@ -62,8 +62,8 @@ def to_json(found: Compared) -> str:
         outcome=found.outcome,
         thresholds={"rate": found.thresholds.rate, "quality": found.thresholds.quality},
         comparisons=[_comparison_json(pair) for pair in found.comparisons],
-        only_a=[side.label for side in found.matches.only_a],
-        only_b=[side.label for side in found.matches.only_b],
+        only_a=[side.label for side in found.only_a],
+        only_b=[side.label for side in found.only_b],
         quality_failures=found.worse,
         strict_failures=found.strict_failures,
         undecided=found.doubts,
@@ -97,8 +97,8 @@ def to_csv(found: Compared) -> str:
         for pair in found.comparisons
         for row in _figure_rows(pair)
     ]
-    rows += [{"a_label": side.label, "verdict": "unmatched"} for side in found.matches.only_a]
-    rows += [{"b_label": side.label, "verdict": "unmatched"} for side in found.matches.only_b]
+    rows += [{"a_label": side.label, "verdict": "unmatched"} for side in found.only_a]
+    rows += [{"b_label": side.label, "verdict": "unmatched"} for side in found.only_b]
     sentences = {"quality-failure": found.worse, "strict-failure": found.strict_failures, "undecided": found.doubts}
     rows += [{"verdict": verdict, "notes": line} for verdict, lines in sentences.items() for line in lines]
     return csv_text(rows, _COLUMNS)

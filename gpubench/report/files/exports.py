@@ -11,7 +11,7 @@ import msgspec
 
 from gpubench.analysis.history.series import Night, Series, label_of
 from gpubench.analysis.history.strands import traits
-from gpubench.analysis.machines.ranking import MachineComparison
+from gpubench.analysis.machines import MachineComparison
 from gpubench.analysis.throughput import spread, step_seconds
 from gpubench.metrics import METRICS
 from gpubench.report import style

@@ -10,7 +10,7 @@ from matplotlib.dates import date2num
 
 from gpubench.analysis.history.judgement import Judgement
 from gpubench.analysis.history.trend import JudgedNight
-from gpubench.analysis.machines.ranking import MachineComparison, WorkloadRow
+from gpubench.analysis.machines import MachineComparison, WorkloadRow
 from gpubench.analysis.rates import Estimate
 from gpubench.analysis.sweep.scaling import Scaling
 from gpubench.analysis.sweep.summary import SweepSummary

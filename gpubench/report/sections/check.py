@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpubench.analysis.history.baseline import MINIMUM_NIGHTS
 from gpubench.analysis.history.check import CheckResult
 from gpubench.analysis.history.judgement import ENDED, TROUBLE, Judgement
 from gpubench.analysis.history.series import Night, Series, devices_label, warnings_of
-from gpubench.analysis.history.trend import JudgedFigure
+from gpubench.analysis.history.trend import MINIMUM_NIGHTS, JudgedFigure
 from gpubench.report import style
 from gpubench.report.sections.history import differences_section, host_names, series_table
 from gpubench.report.sections.outline import ReportPart

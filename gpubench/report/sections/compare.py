@@ -32,7 +32,7 @@ def caveats(found: Compared) -> list[str]:
 
 
 def _unmatched(found: Compared) -> Iterator[Section]:
-    for name, alone in (("A", found.matches.only_a), ("B", found.matches.only_b)):
+    for name, alone in (("A", found.only_a), ("B", found.only_b)):
         if alone:
             yield Section(f"In {name}, with no single match", notes=[variant.label for variant in alone])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gpubench.analysis.history.series import grouped
-from gpubench.analysis.machines.ranking import SECONDS_PER_HOUR, MachineComparison, MachineFigures
+from gpubench.analysis.machines import SECONDS_PER_HOUR, MachineComparison, MachineFigures
 from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.run import device_name, engine_with_version

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gpubench.analysis.history.judgement import ENDED, Judgement
 from gpubench.analysis.history.series import Night, all_series, grouped
-from gpubench.analysis.machines.ranking import MachineComparison
-from gpubench.analysis.sweep.summary import SweepSummary, summarise
+from gpubench.analysis.machines import MachineComparison
+from gpubench.analysis.sweep.summary import SweepSummary
 from gpubench.hardware_report import HardwareReport
 from gpubench.report import style
 from gpubench.report.sections import history
@@ -123,7 +123,7 @@ def _repeats(runs: Sequence[Result], example: Result, in_full: bool) -> ReportPa
 
 
 def _sweep(runs: Sequence[Result]) -> ReportPart:
-    summary = summarise(Night(runs[0].group, list(runs)).final_runs)  # without failed runs that were redone
+    summary = SweepSummary(Night(runs[0].group, list(runs)).final_runs)  # without failed runs that were redone
     return ReportPart(
         title=f"Sweep of {style.counted(len(summary.rows), 'cell')}",
         subtitle=_subtitle(runs, f"group {summary.group}"),

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpubench.analysis.rates import Estimate
 from gpubench.analysis.sweep.cells import CARD, SweepRow, label_of, setup_of
-from gpubench.analysis.sweep.recommendation import Recommendation
 from gpubench.analysis.sweep.scaling import Gap, Scaling
 from gpubench.analysis.sweep.slow_gpus import JudgedGpu
-from gpubench.analysis.sweep.summary import SweepSummary
+from gpubench.analysis.sweep.summary import Recommendation, SweepSummary
 from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.quality import is_partial

@@ -108,17 +108,6 @@ class RunStore:
         """Return the files of the sweeps or hardware reports, oldest first."""
         return _files_in(self.runs_dir / FOLDERS[kind], kind)
 
-    def sweep_file(self, name: str, tags_of: Callable[[Path], Collection[str | None]]) -> Path:
-        """Return the file of the sweep that an id or a relative name stands for."""
-        files = self.files("sweep")
-        if (file := self.file("sweep", name)) in files:
-            return file
-        if relative := relative_name(name):
-            fitting = [file for file in files if relative.tag is None or relative.tag in tags_of(file)]
-            return self._pick(relative, fitting, "sweeps")
-        hint = f"The latest is {files[-1].stem}." if files else "If it is elsewhere, give --runs-dir."
-        raise UsageError(f"No sweep {name!r} in {self.runs_dir}. {hint}")
-
     def hardware_files(self, names: Sequence[str]) -> list[Path]:
         """Return the files that `names` stand for if they are hardware reports, or [] if they are something else.
 
@@ -137,7 +126,7 @@ class RunStore:
         if any(result_files(path)):
             return None
         if (relative := relative_name(name, "hardware")) and relative.tag is None:
-            return self._pick(relative, self.files("hardware"), "hardware reports")
+            return self.pick(relative, self.files("hardware"), "hardware reports")
         files = RunStore(path).files("hardware") or _files_in(path, "hardware")
         return files[-1] if files else None
 
@@ -164,12 +153,12 @@ class RunStore:
         noun = f"{' or '.join(modes)} runs".strip()
         if name.tag is not None:
             return _tagged(runs, name.tag, f"{noun} in {self.runs_dir}")
-        group = self._pick(name, list(dict.fromkeys(run.group for run in reversed(runs)))[::-1], noun)
+        group = self.pick(name, list(dict.fromkeys(run.group for run in reversed(runs)))[::-1], noun)
         found = [run for run in runs if run.group == group]
         self._refuse_newer_damage(name, found[-1], {run.group for run in self.history.results})
         return found
 
-    def _pick(self, name: RelativeName, oldest_first: Sequence[_Item], noun: str) -> _Item:
+    def pick(self, name: RelativeName, oldest_first: Sequence[_Item], noun: str) -> _Item:
         """Return the item that is `name.back` places before the newest."""
         if name.back >= len(oldest_first):
             furthest = f"{name.text.partition('~')[0]}~{len(oldest_first) - 1}".removesuffix("~0")

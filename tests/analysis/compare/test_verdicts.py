@@ -3,8 +3,8 @@ import pytest
 from msgspec import structs
 
 from gpubench.analysis.alignment import match, variants
-from gpubench.analysis.compare.failures import concerns_of
-from gpubench.analysis.compare.verdicts import compare
+from gpubench.analysis.compare.sides import concerns_of
+from gpubench.analysis.compare.verdicts import Comparison
 from gpubench.analysis.history.trend import DEFAULT_THRESHOLDS
 from gpubench.result import ClassQuality, Quality
 from tests.made_up import WORKLOAD
@@ -23,7 +23,7 @@ from tests.nights import custom_model, night, trained
     ],
 )
 def test_strict_fails_for_an_unproven_drop_another_model_or_a_lost_score(a, b, fails):
-    compared = compare(*variants(a), *variants(b), DEFAULT_THRESHOLDS)
+    compared = Comparison(*variants(a), *variants(b), DEFAULT_THRESHOLDS)
     assert any(level != "doubt" for level, _ in concerns_of(compared, DEFAULT_THRESHOLDS)) == fails
 
 
@@ -38,7 +38,7 @@ def seeds(aucs):
 
 
 def worse(a, b):
-    concerns = concerns_of(compare(seeds(a), seeds(b), DEFAULT_THRESHOLDS), DEFAULT_THRESHOLDS)
+    concerns = concerns_of(Comparison(seeds(a), seeds(b), DEFAULT_THRESHOLDS), DEFAULT_THRESHOLDS)
     return [sentence for level, sentence in concerns if level == "worse"]
 
 
@@ -63,11 +63,11 @@ def with_xla(run, xla, *, asked):
 
 def test_xla_by_default_pairs_with_xla_that_was_asked_for():
     both = [with_xla(night(1, cell={"xla": xla}), xla, asked=True) for xla in (False, True)]
-    ((_, partner),) = match(variants([with_xla(night(0), True, asked=False)]), variants(both)).pairs
+    ((_, partner),) = match(variants([with_xla(night(0), True, asked=False)]), variants(both))[0]
     assert partner.runs == both[1:]
 
 
 def test_series_pair_across_a_change_of_the_default():
     old, new = ([with_xla(night(xla, tag=tag), xla, asked=False) for tag in "ab"] for xla in (False, True))
-    pairs = match(variants(old), variants(new)).pairs
+    pairs = match(variants(old), variants(new))[0]
     assert [(a.key.tag, b.key.tag) for a, b in pairs] == [("a", "a"), ("b", "b")]

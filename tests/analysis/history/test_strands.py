@@ -248,5 +248,5 @@ def test_a_second_file_of_the_same_name_does_not_hide_the_first():
 def test_edited_files_of_one_name_are_compared_by_path():
     a = variants([night(0, **model_at("/x", "a")), night(0, **model_at("/y", "b"))])
     b = variants([night(1, **model_at("/y", "c")), night(1, **model_at("/x", "d"))])
-    paths = [[side.runs[0].config["model"] for side in pair] for pair in match(a, b).pairs]
+    paths = [[side.runs[0].config["model"] for side in pair] for pair in match(a, b)[0]]
     assert paths == [["/x/net.py:build"] * 2, ["/y/net.py:build"] * 2]

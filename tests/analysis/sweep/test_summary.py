@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 from rich.console import Console
 
-from gpubench.analysis.sweep.summary import summarise
+from gpubench.analysis.sweep.summary import SweepSummary
 from gpubench.machine_info import Gpu, GpuUsage, Machine, Resources
 from gpubench.report.sections.sweep import sweep_sections
 from gpubench.report.style import print_section
@@ -34,12 +34,12 @@ def scored(accuracy):
 
 
 def codes(results):
-    return [notice.code for notice in summarise(results).notices]
+    return [notice.code for notice in SweepSummary(results).notices]
 
 
 def shown(results):
     console = Console(file=io.StringIO(), width=80)
-    for section in sweep_sections(summarise(results)):
+    for section in sweep_sections(SweepSummary(results)):
         print_section(console, section)
     text = console.file.getvalue()
     assert max(map(len, text.splitlines())) <= 80
@@ -55,7 +55,7 @@ def published():
 
 
 def test_145_289_and_425_are_half_efficiency_and_a_gap_of_32_percent():
-    summary = summarise(published())
+    summary = SweepSummary(published())
     [scaling], [gap] = summary.scaling, summary.gaps
     assert (scaling.held, scaling.shared_cpu) == ("per-replica", False)
     assert scaling.points[1].speed_up.value == pytest.approx(289 / 145)
@@ -69,18 +69,18 @@ def test_145_289_and_425_are_half_efficiency_and_a_gap_of_32_percent():
 def test_a_row_has_an_interval_across_repeats_and_a_ratio_to_the_first_row_that_ran():
     failed = runs({"gpus": "8"}, 1, status="failed", error=Failure("device", "Asked for 8 GPUs [/red]."))
     results = failed + runs({"gpus": "cpu"}, 50, 100, 200, kind="cpu") + runs({"gpus": "1"}, 500, 1000, 2000)
-    absent, cpu, gpu = summarise(results).rows
+    absent, cpu, gpu = SweepSummary(results).rows
     assert (absent.status, absent.rate, cpu.is_baseline) == ("failed", None, True)
     assert (cpu.rate.low, cpu.rate.value, cpu.rate.high) == pytest.approx((17.87, 100, 559.5), rel=1e-3)
     assert gpu.ratio.value == pytest.approx(10)
-    assert summarise(results).scaling == []  # a CPU is no baseline for GPU scaling
+    assert SweepSummary(results).scaling == []  # a CPU is no baseline for GPU scaling
     for expected in ("Asked for 8 GPUs [/red].", "10.0x", "1.00 GiB", "8.00 GiB"):
         assert expected in shown(results)
 
 
 @given(st.permutations(published()))
 def test_rows_follow_the_plan_in_whatever_order_results_are_loaded(results):
-    assert [row.label for row in summarise(results).rows] == [
+    assert [row.label for row in SweepSummary(results).rows] == [
         "train, 1 GPU",
         "train, 4 GPUs",
         "synthetic, 4 GPUs",
@@ -90,16 +90,16 @@ def test_rows_follow_the_plan_in_whatever_order_results_are_loaded(results):
 def test_unfinished_and_failed_runs_never_enter_a_rate():
     cell = {"xla": True}
     results = runs(cell, 1, status="interrupted") + runs(cell, 100) + runs({"xla": False}, 1, status="running")
-    assert [(row.status, row.rates) for row in summarise(results).rows] == [("ok", [100]), ("unfinished", [])]
+    assert [(row.status, row.rates) for row in SweepSummary(results).rows] == [("ok", [100]), ("unfinished", [])]
     results += runs(cell, 2, status="failed", error=Failure("timeout", "Too slow."))
-    assert next((row.status, row.rates) for row in summarise(results).rows) == ("failed", [100])
+    assert next((row.status, row.rates) for row in SweepSummary(results).rows) == ("failed", [100])
     assert "1 failed" in shown(results)
 
 
 def test_each_named_part_of_a_suite_has_its_own_baseline():
     cells = [("a", 32, 10), ("a", 64, 20), ("b", 32, 1000), ("b", 64, 3000)]
     results = [run for name, size, rate in cells for run in runs({"name": name, "batch_size": size}, rate)]
-    assert [row.ratio and row.ratio.value for row in summarise(results).rows] == [None, 2, None, 3]
+    assert [row.ratio and row.ratio.value for row in SweepSummary(results).rows] == [None, 2, None, 3]
 
 
 def test_scaling_compares_only_rows_that_agree_on_other_axes_and_starts_from_the_fewest():
@@ -107,7 +107,7 @@ def test_scaling_compares_only_rows_that_agree_on_other_axes_and_starts_from_the
     results = [
         run for precision, n, rate in cells for run in runs({"precision": precision, "gpus": str(n)}, rate, replicas=n)
     ]
-    found = {each.label: [point.efficiency for point in each.points] for each in summarise(results).scaling}
+    found = {each.label: [point.efficiency for point in each.points] for each in SweepSummary(results).scaling}
     assert found == {"fp32": [1, 0.75], "fp16": [1, 1]}
 
 
@@ -118,7 +118,7 @@ def test_cpu_replicas_show_overhead_and_a_rounded_global_batch_counts_as_held():
         for n in (1, 3)
         for run in runs({"cpu_replicas": n}, 90, kind="cpu", replicas=n, per_replica=128 // n, workload=workload)
     ]
-    assert summarise(results).scaling[0].held == "global"
+    assert SweepSummary(results).scaling[0].held == "global"
     assert "overhead, not" in shown(results)
 
 
@@ -144,7 +144,7 @@ def test_every_pipeline_is_set_against_the_one_synthetic_row():
     results = runs({"mode": "synthetic"}, 100)
     for pipeline, rate in (("packed", 95), ("python", 40)):
         results += runs({"mode": "train", "pipeline": pipeline}, rate)
-    assert [1 - gap.ratio.value for gap in summarise(results).gaps] == pytest.approx([0.05, 0.6])
+    assert [1 - gap.ratio.value for gap in SweepSummary(results).gaps] == pytest.approx([0.05, 0.6])
 
 
 def test_failed_gates_changed_data_and_run_warnings_are_each_said_once():
@@ -179,7 +179,7 @@ def machine_of(*cards):
 
 def test_a_slow_card_is_named_and_a_smaller_model_is_not():
     results = machine_of(("Big", 100), ("Big", 70), ("Big", 102), ("Small", 30))
-    summary = summarise(results)
+    summary = SweepSummary(results)
     assert [(card.ratio, card.slow) for card in summary.cards] == [
         (1, False),
         (0.7, True),
@@ -196,7 +196,7 @@ def test_a_slow_card_is_named_and_a_smaller_model_is_not():
 
 
 def test_the_slow_card_of_a_pair_cannot_hide_in_their_median():
-    assert [card.slow for card in summarise(machine_of(("Big", 100), ("Big", 85))).cards] == [False, True]
+    assert [card.slow for card in SweepSummary(machine_of(("Big", 100), ("Big", 85))).cards] == [False, True]
 
 
 def test_one_bad_repeat_does_not_condemn_a_card():
@@ -212,8 +212,8 @@ def test_a_wide_sweep_keeps_its_numbers_whole_in_80_columns():
 
 
 def test_runs_outside_any_sweep_make_one_row():
-    assert [row.label for row in summarise([made_up_result(), made_up_result()]).rows] == ["cnn on mnist"]
-    assert summarise([]).rows == []
+    assert [row.label for row in SweepSummary([made_up_result(), made_up_result()]).rows] == ["cnn on mnist"]
+    assert SweepSummary([]).rows == []
 
 
 def lost(loss):
@@ -221,14 +221,14 @@ def lost(loss):
 
 
 def advice(results):
-    [found] = summarise(results).recommendations
+    [found] = SweepSummary(results).recommendations
     return found.best and found.best.label, [row.label for row in found.level], [row.label for row in found.worse]
 
 
 @pytest.mark.parametrize(("loss", "warns"), [(2.1, True), (2.015, False), (1.5, False)])
 def test_a_loss_is_worse_when_it_rises_by_a_share_of_itself(loss, warns):
     results = runs({"gpus": "1"}, 100, quality=lost(2.0)) + runs({"gpus": "2"}, 190, replicas=2, quality=lost(loss))
-    assert ("quality-falls" in codes(results), "Loss rises from 2.0000" in shown(results)) == (warns, warns)
+    assert ("quality-falls" in codes(results), "loss worsens from 2.0000" in shown(results)) == (warns, warns)
     assert advice(results)[0] == ("1 GPU" if warns else "2 GPUs")
 
 
@@ -283,7 +283,7 @@ def test_a_cell_with_a_failed_repeat_is_not_recommended():
 
 
 def test_single_runs_are_never_called_level():
-    [found] = summarise(runs({"xla": True}, 101) + runs({"xla": False}, 100)).recommendations
+    [found] = SweepSummary(runs({"xla": True}, 101) + runs({"xla": False}, 100)).recommendations
     assert (found.level, [row.label for row in found.untested]) == ([], ["xla off"])
 
 
@@ -291,7 +291,7 @@ def test_only_cells_of_one_workload_compete():
     def model(name, xla, rate):
         return runs({"model": name, "xla": xla}, rate, workload=WORKLOAD | {"model": name})
 
-    assert summarise(model("mlp", True, 900) + model("cnn", True, 100)).recommendations == []
+    assert SweepSummary(model("mlp", True, 900) + model("cnn", True, 100)).recommendations == []
     results = model("mlp", True, 900) + model("mlp", False, 800) + model("cnn", True, 100) + model("cnn", False, 200)
-    found = [(one.label, one.best.label) for one in summarise(results).recommendations]
+    found = [(one.label, one.best.label) for one in SweepSummary(results).recommendations]
     assert found == [("mlp", "mlp, xla on"), ("cnn", "cnn, xla off")]
