@@ -30,7 +30,7 @@ SHOWN = {
     ("hardware", "Check a new server"): "Burn-in",
     ("reports", "Compare machines"): "Cost of a million examples",
     ("compare", "Gate a pull request"): "B against the baseline A",
-    ("nightly", "Watch a machine"): "alarm at",
+    ("nightly", "Watch a machine"): "Alarm at",
     ("diagnose", "Diagnose your script"): "Waiting for input",
 }
 

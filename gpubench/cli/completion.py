@@ -35,19 +35,15 @@ class _Suggested(click.types.StringParamType):
         words: Iterable[str] = ()
         with suppress(OSError, UsageError):  # a missing runs folder has nothing to offer
             words = _suggestions(name, ctx)
-        if items := [CompletionItem(done + word) for word in words if (done + word).startswith(incomplete)]:
-            return items
-        if name in _PATHS:
-            return [CompletionItem(incomplete, type="file")]  # the shell lists them
-        return []
+        items = [CompletionItem(done + word) for word in words if (done + word).startswith(incomplete)]
+        return items or ([CompletionItem(incomplete, type="file")] if name in _PATHS else [])  # the shell lists files
 
 
 def _suggestions(name: str, ctx: click.Context) -> list[str]:
-    if name == "resume" and ctx.info_name == "sweep":
-        return ["latest", *_ids(ctx, "sweeps")]
     if name in _RUN_NAMES:
-        groups = _ids(ctx, "sweeps") if ctx.info_name in ("report", "compare") else []
-        return ["latest", "latest~1", *_ids(ctx), *groups]
+        runs = [] if ctx.info_name == "sweep" else _ids(ctx)
+        groups = _ids(ctx, "sweeps") if ctx.info_name in ("sweep", "report", "compare") else []
+        return ["latest", "latest~1", *runs, *groups]
     if name == "config":
         return [*shipped(), "latest", *_ids(ctx)]
     if name == "weights":

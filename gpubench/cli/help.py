@@ -1,75 +1,54 @@
 """Each command's help: examples, the flags that most people need, and with `--help-all` the rest."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 from gpubench.config import SETTINGS, HelpGroup
 
-_MOST_FLAGS = 12  # if a command has more, --help lists only the most needed
-
-
-class Opening(NamedTuple):
-    examples: tuple[str, ...]  # each follows "gpubench COMMAND"
-    flags: str  # separated by spaces
-
-
-OPENINGS = {
-    "train": Opening(
-        ("--epochs 5", "--config mnist-cnn --engine torch --min-accuracy 0.97", "--resume latest"),
-        "--config --dataset --model --engine --gpus --batch-size --precision --epochs --repeats --tag --resume --json",
+# Each follows "gpubench COMMAND".
+EXAMPLES = {
+    "train": ("--epochs 5", "--config mnist-cnn --engine torch --min-accuracy 0.97", "--resume latest"),
+    "synthetic": ("--model resnet50 --precision fp16 --batch-size 128", "--model gpt-mini --engine torch --repeats 3"),
+    "eval": (
+        "latest --split valid",
+        "tag:nightly --engine torch",
+        "--model distilgpt2 --weights distilbert/distilgpt2 --dataset shakespeare",
     ),
-    "synthetic": Opening(
-        ("--model resnet50 --precision fp16 --batch-size 128", "--model gpt-mini --engine torch --repeats 3"),
-        "--config --model --engine --gpus --batch-size --precision --seconds --repeats --tag --json",
+    "download": ("--dataset mnist", "--dataset chestxray --parts 1-2", "--dataset folder --data-dir images"),
+    "sweep": (
+        "--batch-size 32,64 --precision fp32,fp16 --dry-run",
+        "--model resnet50 --engine tensorflow,torch",
+        "--suite smoke",
     ),
-    "eval": Opening(
-        (
-            "latest --split valid",
-            "tag:nightly --engine torch",
-            "--model distilgpt2 --weights distilbert/distilgpt2 --dataset shakespeare",
-        ),
-        "--dataset --model --weights --split --engine --gpus --batch-size --json",
+    "diagnose": (
+        "--seconds 30 -- python train.py",
+        "--config cifar10-resnet32",
+        "--model net.py:build --dataset feed.py:batches",
     ),
-    "download": Opening(
-        ("--dataset mnist", "--dataset chestxray --parts 1-2", "--dataset folder --data-dir images"),
-        "--dataset --data-dir --mirror --samples --weights --json",
+    "compare": ("latest~1 latest", "tag:base tag:head --strict"),
+    "check": ("--tag nightly", "--tag nightly --max-age 36h --quiet"),
+    "report": ("latest", "tag:nightly --output nightly.html", "runs-a runs-b"),
+    "estimate": ("--model gpt2", "--model llama3-8b --lora 8 --tokens 10B --price H200=3", "latest --card B200"),
+    "export": ("latest saved-model", "tag:release saved-model"),
+    "prune": ("--keep 3 --dry-run", "--older-than 30d"),
+    "list": ("", "--json"),
+    "doctor": ("", "--gpu-ids 0,1"),
+    "hardware": ("", "--burn-in 10m", "--gpu-ids 0,1 --json"),
+}
+# The flags that --help lists, for the commands that have too many to list them all.
+MOST_NEEDED = {
+    "train": (
+        "--config --dataset --model --engine --gpus --batch-size --precision --epochs --repeats --tag --resume --json"
     ),
-    "sweep": Opening(
-        (
-            "--batch-size 32,64 --precision fp32,fp16 --dry-run",
-            "--model resnet50 --engine tensorflow,torch",
-            "--suite smoke",
-        ),
-        "--model --engine --gpus --batch-size --precision --mode --suite --dry-run --resume --tag --json",
-    ),
-    "diagnose": Opening(
-        (
-            "--seconds 30 -- python train.py",
-            "--config cifar10-resnet32",
-            "--model net.py:build --dataset feed.py:batches",
-        ),
-        "--seconds --steps --tag --config --dataset --model --engine --gpus --batch-size --precision --json",
-    ),
-    "compare": Opening(("latest~1 latest", "tag:base tag:head --strict"), "--strict --threshold"),
-    "check": Opening(
-        ("--tag nightly", "--tag nightly --max-age 36h --quiet"),
-        "--tag --max-age --threshold --accept --retire --format --output --quiet",
-    ),
-    "report": Opening(("latest", "tag:nightly --output nightly.html", "runs-a runs-b"), "--format --output"),
-    "estimate": Opening(
-        (
-            "--model gpt2",
-            "--model llama3-8b --lora 8 --tokens 10B --price H200=3",
-            "latest --card B200",
-        ),
-        "--model --card --gpus --tokens --examples --price --batch-size --precision --shard --lora --json",
-    ),
-    "export": Opening(("latest saved-model", "tag:release saved-model"), "--runs-dir"),
-    "prune": Opening(("--keep 3 --dry-run", "--older-than 30d"), "--keep --older-than --dry-run"),
-    "list": Opening(("", "--json"), "--json"),
-    "doctor": Opening(("", "--gpu-ids 0,1"), "--gpus --gpu-ids"),
-    "hardware": Opening(("", "--burn-in 10m", "--gpu-ids 0,1 --json"), "--gpus --engine --burn-in"),
+    "synthetic": "--config --model --engine --gpus --batch-size --precision --seconds --repeats --tag --json",
+    "eval": "--dataset --model --weights --split --engine --gpus --batch-size --json",
+    "download": "--dataset --data-dir --mirror --samples --weights --json",
+    "sweep": "--model --engine --gpus --batch-size --precision --mode --suite --dry-run --resume --tag --json",
+    "diagnose": "--seconds --steps --tag --config --dataset --model --engine --gpus --batch-size --precision --json",
+    "check": "--tag --max-age --threshold --accept --retire --format --output --quiet",
+    "estimate": "--model --card --gpus --tokens --examples --price --batch-size --precision --shard --lora --json",
+    "hardware": "--gpus --engine --burn-in",
 }
 
 
@@ -88,22 +67,24 @@ class Command(click.Command):
         click.help_option("--help-all", callback=_show_all, hidden=True)(self)
 
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        opening = OPENINGS[self.name or ""]
         self.format_usage(ctx, formatter)
         self.format_help_text(ctx, formatter)
         with formatter.section("Examples"):
-            for example in opening.examples:  # never wrapped, so that they can be pasted
+            for example in EXAMPLES[self.name or ""]:  # never wrapped, so that they can be pasted
                 formatter.write(f"  gpubench {self.name} {example}".rstrip() + "\n")
+        if self.name not in MOST_NEEDED:
+            self.format_options(ctx, formatter)
+            return
         rest = {param.opts[0]: param for param in self.params if param.get_help_record(ctx)}
-        is_long = len(rest) > _MOST_FLAGS
-        groups = {"Most needed": [rest.pop(name) for name in opening.flags.split()]}
-        is_cut = is_long and not ctx.meta.get("help_all")
-        groups |= {group: [] for group in HelpGroup}
-        for param in [] if is_cut else rest.values():
-            group = SETTINGS[param.name].group if param.name in SETTINGS else HelpGroup.EVERYDAY
-            groups.setdefault(group if is_long else "Other flags", []).append(param)
+        groups = {"Most needed": [rest.pop(name) for name in MOST_NEEDED[self.name].split()]}
+        for group in HelpGroup if ctx.meta.get("help_all") else ():
+            groups[group] = [param for param in rest.values() if _group_of(param) == group]
         for title, params in filter(lambda group: group[1], groups.items()):
             with formatter.section(title):
                 formatter.write_dl([record for param in params if (record := param.get_help_record(ctx))], col_max=26)
-        if is_cut:
+        if not ctx.meta.get("help_all"):
             formatter.write(f"\n`gpubench {self.name} --help-all` lists {len(rest)} more flags.\n")
+
+
+def _group_of(param: click.Parameter) -> HelpGroup:
+    return SETTINGS[param.name].group if param.name in SETTINGS else HelpGroup.EVERYDAY

@@ -13,9 +13,8 @@ from rich.console import Console
 from gpubench.cli.flags import FORMATS
 from gpubench.errors import UsageError
 from gpubench.report.files.markdown import markdown
-from gpubench.report.sections.outline import ReportPart
-from gpubench.report.terminal.console import say, stdout
-from gpubench.report.terminal.results import print_parts
+from gpubench.report.style import ReportPart
+from gpubench.report.terminal.console import print_part, say, stdout
 from gpubench.result import LOG_FILE, MONITOR_FILE, PREDICTIONS_FILE, RESULT_FILE, ROC_FILE, WEIGHTS_FILE
 from gpubench.storage import folders
 from gpubench.storage.atomic import write_bytes, write_error
@@ -58,10 +57,10 @@ class Output:
     ) -> None:
         """Write a report, without secrets: its `parts` for a reader, or the one of `exports` that has this format.
 
-        Neither stored results nor `inputs` are ever replaced. A page names the unreadable files in `skipped`.
+        Neither stored results nor `inputs` are ever replaced. Readers are told of the files in `skipped`.
         """
         if self.is_console:
-            print_parts(stdout(), parts())
+            _print_parts(stdout(), parts())
             return
         if self.kind not in (known := dict.fromkeys([*FORMATS, *exports])):
             raise UsageError(f"This report has no {self.kind} format. Choose from: {', '.join(known)}.")
@@ -80,10 +79,17 @@ class Output:
 
             return html_page(parts(), skipped)
         if self.kind == "markdown":
-            return markdown(parts())
+            return markdown(parts(), skipped)
         buffer = io.StringIO()
-        print_parts(Console(file=buffer, width=_TEXT_FILE_COLUMNS, color_system=None), parts())
+        _print_parts(Console(file=buffer, width=_TEXT_FILE_COLUMNS, color_system=None), parts())
         return buffer.getvalue()
+
+
+def _print_parts(console: Console, parts: Sequence[ReportPart]) -> None:
+    for place, part in enumerate(parts):
+        if place:
+            console.print()
+        print_part(console, part)
 
 
 def choose_output(format_: str | None, output: str | None, as_json: bool) -> Output:

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import NoReturn
 
 import click
+from rich.console import Console
 
 from gpubench.errors import EXIT_GATE, exit_code_of
 from gpubench.execution.launch.supervise import OnEvent
 from gpubench.execution.observer import Observer
 from gpubench.operations import RunOutcome
-from gpubench.report.sections.run import errors
-from gpubench.report.terminal.console import say, stdout, warn
+from gpubench.report.sections.repeats import repeat_sections
+from gpubench.report.sections.run import errors, run_sections, run_title
+from gpubench.report.style import ReportPart, print_line, print_section
+from gpubench.report.terminal.console import print_part, say, stdout, warn
 from gpubench.report.terminal.progress import ProgressDisplay
-from gpubench.report.terminal.results import print_repeats, print_run
 from gpubench.result import LOG_FILE, Result
 from gpubench.storage.progress import Progress
 from gpubench.storage.runs.results import to_json
@@ -46,11 +48,27 @@ class Terminal(Observer):
         warn(message)
 
     def finished(self, result: Result) -> None:
-        show(result, as_json=self.as_json, quiet=self.quiet)
+        """Print a result to stdout, and its warnings and errors to stderr."""
+        trouble = exit_code([result]) != 0
+        if self.as_json:
+            click.echo(to_json(result))
+        elif (result.throughput or result.quality or result.script) and (trouble or not self.quiet):
+            print_run(stdout(), result)
+            click.echo()
+        for notice in result.warnings:
+            if trouble or not self.quiet or notice.code not in ROUTINE_NOTICES:
+                warn(notice.message)
+        if result.config.get("log_placement") and result.model:
+            say(f"Each operation's device is in {Path(result.run_dir) / LOG_FILE}")
+        for error in errors(result):
+            say(error)
+        if result.status == "interrupted" and not result.error:
+            hint = f" Resume it with `gpubench train --resume {shlex.quote(result.run_dir)}`."
+            say("Interrupted." + (hint if result.mode == "train" else ""))
 
     def exit(self, outcome: RunOutcome) -> NoReturn:
         """Summarise the repeats, and exit with their code."""
-        if outcome.is_chief and not (self.as_json or self.quiet):
+        if outcome.is_chief and len(outcome.results) > 1 and not (self.as_json or self.quiet):
             print_repeats(stdout(), outcome.results)
         if not outcome.is_chief and (failure := outcome.results[-1].error):
             say(f"Error: {failure.message}")
@@ -67,21 +85,12 @@ def exit_code(results: Sequence[Result]) -> int:
     return EXIT_GATE if any(not gate.passed for result in results for gate in result.gates) else 0
 
 
-def show(result: Result, *, as_json: bool, quiet: bool) -> None:
-    """Print a result to stdout, and its warnings and errors to stderr."""
-    trouble = exit_code([result]) != 0
-    if as_json:
-        click.echo(to_json(result))
-    elif (result.throughput or result.quality or result.script) and (trouble or not quiet):
-        print_run(stdout(), result)
-        click.echo()
-    for notice in result.warnings:
-        if trouble or not quiet or notice.code not in ROUTINE_NOTICES:
-            warn(notice.message)
-    if result.config.get("log_placement") and result.model:
-        say(f"Each operation's device is in {Path(result.run_dir) / LOG_FILE}")
-    for error in errors(result):
-        say(error)
-    if result.status == "interrupted" and not result.error:
-        hint = f" Resume it with `gpubench train --resume {shlex.quote(result.run_dir)}`."
-        say("Interrupted." + (hint if result.mode == "train" else ""))
+def print_run(console: Console, result: Result) -> None:
+    folder = f"Run folder: {result.run_dir}"
+    print_part(console, ReportPart(title=run_title(result), subtitle=folder, sections=run_sections(result)))
+
+
+def print_repeats(console: Console, results: Sequence[Result]) -> None:
+    for section in repeat_sections(results):
+        print_section(console, section)
+    print_line(console, f"Group: {results[0].group}")

@@ -2,19 +2,20 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
 from rich.box import Box
-from rich.console import Console, JustifyMethod
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from gpubench.storage.scrubbing import scrub_names
 
 MISSING = "n/a"
-MOST_ROWS = 30  # of each table and list in a summary. GitHub refuses a comment past 65,536 characters.
+MOST_ROWS = 30  # of a table or a list that is shortened
 
 # ASCII replacements for the symbols in tables, for consoles that cannot encode them.
 _PLAIN = str.maketrans({"±": "+/-", "·": "|", "°": " ", "²": "2"})
@@ -22,7 +23,10 @@ _RULE = "    \n    \n -- \n    \n    \n -- \n    \n    \n"
 _ASCII_BOX = Box(_RULE, ascii=True)
 _LINE_BOX = Box(_RULE.replace("-", "─"))
 _ROOM_BESIDE_IDS = 34
+_LONGEST_FIGURE = 30
+_FIGURE = re.compile(rf"[-+±~<! ]*\d|{MISSING}$")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_T = TypeVar("_T")
 
 
 def number(value: float | None) -> str:
@@ -84,6 +88,12 @@ def rate_text(examples_per_second: float | None, sequence_length: int | None) ->
     return measure(examples_per_second and examples_per_second * (sequence_length or 1), unit)
 
 
+def rate_cells(examples_per_second: float | None, sequence_length: int | None) -> dict[str, str | None]:
+    """Return a throughput for a row of `table`, in the column of its unit."""
+    shown = number(examples_per_second and examples_per_second * (sequence_length or 1))
+    return {"Examples/s": None if sequence_length else shown, "Tokens/s": shown if sequence_length else None}
+
+
 def percent(fraction: float | None, *, digits: int = 1, signed: bool = False) -> str:
     if fraction is None or not math.isfinite(fraction):
         return MISSING
@@ -119,9 +129,9 @@ def size(size_bytes: float | None) -> str:
     return measure(size_bytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power])
 
 
-def span(low: str, high: str) -> str:
-    """Join an interval's formatted ends."""
-    return MISSING if MISSING in (low, high) else f"{low} to {high}"
+def span(low: float | None, high: float | None, show: Callable[[float], str] = number) -> str:
+    """Format an interval, with `show` for its ends."""
+    return MISSING if low is None or high is None else f"{show(low)} to {show(high)}"
 
 
 @dataclass(frozen=True)
@@ -138,23 +148,21 @@ class Headline:
 
 @dataclass(frozen=True)
 class Section:
-    """A titled table of plain text, for the terminal, Markdown and HTML alike.
-
-    Without `headers`, the rows are (label, value) pairs. With them, `text_columns` (-1 is the last) are aligned left
-    and the other columns, which hold numbers, right.
-    """
+    """A titled table of plain text, for every format alike. Without `headers`, the rows are (label, value) pairs."""
 
     title: str
     rows: Sequence[Sequence[str]] = ()
     headers: Sequence[str] = ()
-    text_columns: Collection[int] = (0,)
     notes: Sequence[str] = ()
-    ids: bool = False  # the first column holds ids that users copy, so it wraps last
-    wide: bool = False  # on a page, it takes the full width however few its columns
     headlines: Sequence[Headline] = ()  # the key figures among the rows
 
-    def is_text(self, column: int) -> bool:
-        return not self.headers or column in self.text_columns or column - len(self.headers) in self.text_columns
+    @cached_property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds figures, which are aligned right. The first holds labels."""
+        return [
+            bool(place and self.headers) and any(map(_FIGURE.match, cells)) and max(map(len, cells)) <= _LONGEST_FIGURE
+            for place, cells in enumerate(zip(*self.rows, strict=True))
+        ]
 
 
 class Alert(NamedTuple):
@@ -164,15 +172,28 @@ class Alert(NamedTuple):
     text: str
 
 
-def table(
-    title: str,
-    rows: Sequence[Mapping[str, str | None]],
-    text_columns: Collection[int] = (0,),
-    notes: Sequence[str] = (),
-) -> Section:
+@dataclass(frozen=True, kw_only=True)
+class ReportPart:
+    """The report on one thing, such as a run, a sweep or a comparison, which each output format then lays out."""
+
+    title: str
+    subtitle: str
+    is_verdict: bool = False  # then a terminal prints the title last, and Markdown is short enough for a comment
+    problems: Sequence[Alert] = ()
+    headlines: Sequence[Headline] = ()
+    sections: Sequence[Section] = ()
+    subject: object = None  # what a page draws charts of
+
+    def first_problems(self) -> list[Alert]:
+        """Return the problems for a reader who cannot scroll past them: the first few, errors before warnings."""
+        shown, more = first(sorted(self.problems, key=lambda alert: alert.severity != "error"), "problems")
+        return shown + [Alert("warning", note) for note in more]
+
+
+def table(title: str, rows: Sequence[Mapping[str, str | None]], notes: Sequence[str] = ()) -> Section:
     """Return a section of rows that map each header to its cell. A column that is None in every row is left out."""
     headers = [header for header in (rows[0] if rows else ()) if any(row[header] is not None for row in rows)]
-    return Section(title, [[row[header] or "" for header in headers] for row in rows], headers, text_columns, notes)
+    return Section(title, [[row[header] or "" for header in headers] for row in rows], headers, notes)
 
 
 def pairs(title: str, values: Mapping[str, object], notes: Sequence[str] = ()) -> Section:
@@ -182,17 +203,17 @@ def pairs(title: str, values: Mapping[str, object], notes: Sequence[str] = ()) -
     return Section(title, rows, notes=notes, headlines=headlines)
 
 
-def capped(lines: Sequence[str]) -> list[str]:
-    """Return the first MOST_ROWS lines, and a count of the rest."""
-    more = len(lines) - MOST_ROWS
-    return [*lines[:MOST_ROWS], *([f"And {more:,} more; --format html has them all."] if more > 0 else [])]
+def first(items: Sequence[_T], noun: str, most: int = MOST_ROWS) -> tuple[list[_T], list[str]]:
+    """Return the first `most` items, and a note if there were more."""
+    note = f"The first {most} of {len(items):,} {noun}; --format json leaves nothing out."
+    return list(items[:most]), [note] if len(items) > most else []
 
 
-def shortened(section: Section) -> Section:
-    """Return the section with at most MOST_ROWS rows and notes, saying what was left out."""
-    left_out = [f"The first {MOST_ROWS} of {len(section.rows):,} rows; --format html has them all."]
-    notes = [*(left_out if len(section.rows) > MOST_ROWS else []), *capped(section.notes)]
-    return replace(section, rows=section.rows[:MOST_ROWS], notes=notes)
+def shortened(section: Section, most: int = MOST_ROWS) -> Section:
+    """Return the section with at most `most` rows and notes, saying what was left out."""
+    rows, more_rows = first(section.rows, "rows", most)
+    notes, more_notes = first(section.notes, "notes", most)
+    return replace(section, rows=rows, notes=[*more_rows, *notes, *more_notes])
 
 
 def printable(text: str) -> str:
@@ -226,14 +247,13 @@ def print_section(console: Console, section: Section) -> None:
 def _table(console: Console, section: Section) -> Table:
     box = _ASCII_BOX if console.options.ascii_only else _LINE_BOX
     grid = Table(box=box, show_header=bool(section.headers), show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for column, header in enumerate(section.headers):
-        justify: JustifyMethod = "left" if section.is_text(column) else "right"
-        grid.add_column(Text(safe(console, header)), justify=justify, overflow="fold", header_style="cyan")
+    for header, numeric in zip(section.headers, section.numeric, strict=False):
+        grid.add_column(Text(safe(console, header), "cyan"), justify="right" if numeric else "left", overflow="fold")
     if not section.headers:
         grid.add_column(style="cyan", min_width=14, overflow="fold")
         grid.add_column(overflow="fold")
-    if section.ids and max(len(row[0]) for row in section.rows) + _ROOM_BESIDE_IDS <= console.width:
-        grid.columns[0].no_wrap = True
+    if all(" " not in label and len(label) + _ROOM_BESIDE_IDS <= console.width for label, *_ in section.rows):
+        grid.columns[0].no_wrap = True  # these are ids, which users copy
     for row in section.rows:
         grid.add_row(*(Text(safe(console, cell)) for cell in row))
     return grid

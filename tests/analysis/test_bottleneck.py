@@ -190,7 +190,7 @@ def test_input_advice_suits_the_data_set(facts, flags):
     config = dataclasses.asdict(RunConfig(dataset="mnist", pipeline="tfdata"))
     diagnosis = diagnose(measured(0.3, 0.1, 0.3, config=config, facts=facts))
     assert [each.flags for each in diagnosis.suggestions] == flags
-    assert "cnn on mnist; tfdata pipeline; fp32." in shown(diagnosis)
+    assert "model cnn, dataset mnist, pipeline tfdata, precision fp32" in " ".join(shown(diagnosis).split())
 
 
 @pytest.mark.parametrize("convolutional", [True, False])
@@ -215,4 +215,4 @@ def test_a_compute_bound_job_is_promised_no_gain():
 
 def test_the_loss_and_optimizer_that_were_timed_are_named():
     text = shown(diagnose(measured(0.1, 0.1, 0.1, config={"loss": "mse", "optimizer": "adam"})))
-    assert "--loss mse and --optimizer adam" in " ".join(text.split())
+    assert "loss mse, optimizer adam" in " ".join(text.split())

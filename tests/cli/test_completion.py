@@ -10,7 +10,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from gpubench.cli.help import OPENINGS
+from gpubench.cli.help import EXAMPLES, MOST_NEEDED
 from gpubench.cli.main import COMMANDS, main
 from gpubench.storage import folders
 
@@ -80,17 +80,17 @@ print(*sys.modules, file=sys.stderr)
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_opens_with_examples_that_parse_and_lists_each_flag_once(name):
-    command, opening = command_of(name), OPENINGS[name]
+    command, examples = command_of(name), EXAMPLES[name]
     text = CliRunner().invoke(main, [name, "--help-all"], catch_exceptions=False).stdout
     assert [line for line in text.splitlines() if line.endswith(":") and line[0] != " "][:2] == [
         "Examples:",
-        "Most needed:",
+        "Most needed:" if name in MOST_NEEDED else "Options:",
     ]
-    assert 2 <= len(opening.examples) <= 3
-    for example in opening.examples:
+    assert 2 <= len(examples) <= 3
+    for example in examples:
         command.make_context(name, shlex.split(example))
     flags = [param.opts[0] for param in command.params if isinstance(param, click.Option) and not param.hidden]
-    assert set(opening.flags.split()) <= set(flags)
+    assert set(MOST_NEEDED.get(name, "").split()) <= set(flags)
     listed = [word.rstrip(",") for line in text.splitlines() if line.startswith("  -") for word in line.split()[:2]]
     assert [flag for flag in flags if listed.count(flag) != 1] == []
 

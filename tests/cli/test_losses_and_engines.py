@@ -115,7 +115,7 @@ def test_language_runs_are_compared_in_tokens(compare):
 def test_check_shows_tokens(check):
     found = check([*steady(10, **language()), night(10, 500, **language())])
     assert "to 32,000 tokens/s" in found.stdout  # in the reason
-    assert [found.stdout.rpartition("verdict")[2].count(text) for text in ("tokens/s", "32,000")] == [1, 1]  # the table
+    assert [found.stdout.rpartition("Verdict")[2].count(text) for text in ("tokens/s", "32,000")] == [1, 1]  # the table
 
 
 @pytest.mark.parametrize("before", ["tensorflow_peak_bytes", "framework_peak_bytes"])

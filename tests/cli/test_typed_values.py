@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 from gpubench.analysis.advice import for_communication
-from gpubench.cli.run_and_print import show
+from gpubench.cli.run_and_print import Terminal
 from gpubench.models import custom
 from gpubench.planning.from_stored_run import trained_run
 from gpubench.report.terminal.console import wrapped
@@ -95,7 +95,9 @@ def test_a_table_is_written_to_a_name_that_promises_nothing_else(tmp_path, optio
 def test_hints_survive_a_shell(tmp_path, capsys):
     [folder] = store(tmp_path / "Ann's $runs", [night(0, mode="train", status="interrupted")])
     resume = ["gpubench", "train", "--resume", str(folder)]
-    show(made_up_result(mode="train", status="interrupted", run_dir=str(folder)), as_json=False, quiet=True)
+    Terminal(as_json=False, quiet=True).finished(
+        made_up_result(mode="train", status="interrupted", run_dir=str(folder))
+    )
     assert hint_in(capsys.readouterr().err) == resume
     assert hint_in(gpubench("eval", folder).stderr) == resume
     choice = ["--tag", "a b", "--runs-dir", str(tmp_path / "my runs")]

@@ -7,13 +7,12 @@ from click.testing import CliRunner
 from msgspec import structs
 
 from gpubench.cli.main import main
-from gpubench.cli.run_and_print import show
+from gpubench.cli.run_and_print import Terminal, print_repeats, print_run
 from gpubench.machine_info import Resources
 from gpubench.protocol import Ready, Record, Recorded, Stepped
 from gpubench.report import style
 from gpubench.report.files.benchmark_log import write_benchmark_log
 from gpubench.report.terminal.progress import ProgressDisplay
-from gpubench.report.terminal.results import print_repeats, print_run
 from gpubench.result import DataInfo, Gate, Inference, Target
 from tests.made_up import made_up_result
 from tests.report.stored import (
@@ -103,7 +102,7 @@ def test_the_best_loss_is_the_lowest():
 
 def test_a_loss_gate_has_a_maximum(capsys):
     gate = Gate(metric="loss", minimum=None, maximum=1.95, value=2.0, passed=False)
-    show(language_result(gates=[gate]), as_json=False, quiet=True)
+    Terminal(as_json=False, quiet=True).finished(language_result(gates=[gate]))
     out, err = capsys.readouterr()
     assert "Gate failed: loss is 2.0000; the maximum is 1.95." in err
     assert "the maximum is 1.95" in out
@@ -161,7 +160,7 @@ def test_every_format_for_programs_has_the_loss_tokens_and_mfu(tmp_path):
     assert (entry["unit"], entry["value"]) == ("tokens/s", pytest.approx(64_000))
 
 
-def test_a_history_of_language_runs_is_in_tokens_and_a_mixed_one_names_each_unit(tmp_path):
+def test_a_history_of_language_runs_is_in_tokens_and_a_mixed_one_has_a_column_for_each_unit(tmp_path):
     for night in range(2):
         store(tmp_path, language_result(), night)
     text = words(report(tmp_path).stdout)
@@ -170,7 +169,10 @@ def test_a_history_of_language_runs_is_in_tokens_and_a_mixed_one_names_each_unit
     assert {"tokens/s", "64,000"} <= set(Page(tmp_path).drawn)
     store(tmp_path, made_up_result(500), 2)
     text = words(report(tmp_path).stdout)
-    assert (text.count("64,000 tokens/s"), text.count("500 examples/s")) == (3, 2)
+    assert "Run Examples/s Tokens/s Quality Status" in text
+    rows = report(tmp_path, "--format", "markdown").stdout
+    assert (rows.count("|  | 64,000 |"), rows.count("| 500 |  |")) == (2, 1)
+    assert (text.count("64,000 tokens/s"), text.count("500 examples/s")) == (1, 1)
 
 
 def test_the_fastest_cell_of_a_sweep_over_windows_is_the_one_with_most_tokens(tmp_path):

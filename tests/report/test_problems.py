@@ -10,7 +10,7 @@ from tests.nights import FAILED, night
 def test_errors_come_before_warnings():
     runs = [night(0, warnings=[Notice("paused", "It paused.")]), night(0, minute=1, **FAILED)]
     [part] = outline(runs, [], as_history=False, in_full=False)
-    assert part.problems == [
+    assert part.first_problems() == [
         Alert("error", "Error in run 2: The worker died."),
         Alert("warning", "Warning in run 1: It paused."),
     ]

@@ -120,7 +120,7 @@ def test_stored_errors_and_warnings_are_part_of_the_report(runs, kind):
 
 def test_the_history_gives_the_verdict_and_honours_an_accepted_baseline(runs):
     stored = nightly(runs, [1000, 1010, 990] * 4 + [700])
-    assert "SLOWER 700 -30.0% 13" in words(report().stdout)
+    assert "SLOWER 700 examples/s -30.0%" in words(report().stdout)
     assert {"noise band", "regression"} <= set(Page().drawn)
     add_marks(runs, [Mark(action="accept", series=all_series(stored)[0].id, night=stored[-1].started_at)])
     assert "SLOWER" not in report().stdout
@@ -138,7 +138,7 @@ def test_a_sweep_shows_scaling_against_the_ideal_beside_a_failed_cell(runs):
     for place, (gpus, rate, ending) in enumerate([(8, 1, FAILED), (1, 145, {}), (4, 289, {})]):
         store(runs, made_up_result(rate, cell={"gpus": str(gpus)}, **on_gpus(gpus), **ending), 0, place)
     assert "Took too long." in report("group-0").stdout
-    assert {"ideal", "50%", "289"} <= set(Page("group-0").drawn)
+    assert {"ideal", "measured", "289"} <= set(Page("group-0").drawn)
 
 
 def test_csv_holds_numbers_as_they_are_and_no_formulas(runs):
@@ -227,7 +227,7 @@ def test_a_run_is_running_only_while_it_lives(runs):
     nightly(runs, [1000.0] * 6 + [500.0])
     newest = store(runs, made_up_result(tag="nightly", status="running", throughput=None), 7)
     with FileLock(Path(newest.run_dir, ".lock")):
-        assert "SLOWER 500 -50.0%" in words(report().stdout)
+        assert "SLOWER 500 examples/s -50.0%" in words(report().stdout)
         assert json.loads(report(newest.id, "--json").stdout)["status"] == "running"
     for target in (newest.id, newest.group, runs):
         shown = json.loads(report(target, "--json").stdout.splitlines()[-1])
@@ -246,8 +246,8 @@ def test_a_sweep_counts_its_failures_but_not_a_dead_run_that_was_done_again(runs
         run = made_up_result(id=f"run-{place}", cell={"batch_size": batch}, config={"seed": 0}, **fate)
         save_result(structs.replace(run, run_dir=str(runs / run.id)))
     (part,) = outline(RunStore(runs).select([], print).results, [], as_history=True, in_full=False)
-    assert [row.status for row in part.sweep.rows] == ["ok", "failed"]
-    assert (part.headlines[-1].value, part.headlines[-1].detail) == ("2", "1 failed")
+    assert [row.status for row in part.subject.rows] == ["ok", "failed"]
+    assert ["1 failed" in row[0] for row in part.sections[0].rows] == [False, True]
 
 
 @pytest.mark.filterwarnings("error")

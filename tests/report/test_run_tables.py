@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
+from gpubench.cli.run_and_print import print_repeats, print_run
 from gpubench.report import style
-from gpubench.report.terminal.results import print_repeats, print_run
 from gpubench.result import ClassQuality, DataInfo, Examples, Failure, Gate, Inference, Notice, Result, Target
 from tests.made_up import made_up_result
 from tests.report.stored import AWKWARD, made_up_quality, on_gpus, printed, trained_result, words
@@ -27,7 +27,7 @@ def shown(result):
         (style.duration(12000), "3h 20m"),
         (style.size(1.5 * 2**30), "1.50 GiB"),
         (style.size(None), "n/a"),
-        (style.span("1", "n/a"), "n/a"),
+        (style.span(1, None), "n/a"),
     ],
 )
 def test_figures_read_well(text, expected):
@@ -68,7 +68,7 @@ def test_a_thousand_classes_and_epochs_show_the_worst_and_the_ends():
     quality = made_up_quality([f"c{i}" for i in range(1000)])
     text = printed(print_run, trained_result(epochs=1001, quality=quality, best_step=42 * 37))
     assert len(text.splitlines()) < 80
-    for expected in ("c999 100", "highest 0.9500", "* 37 ", " 1001 ", "of 1,001 cycles"):
+    for expected in ("c999 100", "20 lowest AUCs of 1,000", " 37 * ", " 1001 ", "of 1,001 cycles"):
         assert expected in words(text)
     assert "c0 " not in text
 

@@ -55,7 +55,7 @@ def command(
         click.echo(json_text(dry_run=dry_run, bytes=sum(freed), runs=pruned))
     elif not quiet:
         rows = [(entry.id, _STATES.get(entry.state, entry.state), size(entry.bytes or None)) for entry in pruned]
-        print_section(stdout(), Section("", rows, ("run", "weights and checkpoints", "size"), text_columns=(0, 1)))
+        print_section(stdout(), Section("", rows, ("run", "weights and checkpoints", "size")))
         total = f"{'Would free' if dry_run else 'Freed'} {size(sum(freed))} in {counted(len(freed), 'run')}."
         print_line(stdout(), f"{total} Every result stays." if pruned else "Nothing to prune.")
     errors = [outcome.error for outcome in pruned if outcome.error]

@@ -12,7 +12,9 @@ from gpubench.cli.output import Output
 from gpubench.errors import DataError
 from gpubench.report.files import exports
 from gpubench.report.sections.history import active_series
-from gpubench.report.sections.outline import ReportPart, machines_part, outline
+from gpubench.report.sections.machines import machines_part
+from gpubench.report.sections.outline import outline
+from gpubench.report.style import ReportPart
 from gpubench.report.terminal.console import warn
 from gpubench.storage import folders, hardware_reports
 from gpubench.storage.runs.baseline_marks import Mark, load_marks

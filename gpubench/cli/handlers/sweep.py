@@ -106,7 +106,7 @@ def print_plan(sweep: Sweep, runs: Sequence[PlannedRun], as_json: bool) -> None:
     rows = [_plan_row(cell, by_cell.get(cell_key(cell.axes), [])) for cell in sweep.cells]
     notes = [f"{cell.label} will fail: {cell.problem}" for cell in sweep.cells if cell.problem]
     title = f"Plan: {counted(len(rows), 'cell')}, {counted(len(runs), 'run')}"
-    print_section(stdout(), Section(title, rows, ("Cell", "Workload", "Batch", "Runs", "Time"), (0, 1), notes))
+    print_section(stdout(), Section(title, rows, ("Cell", "Workload", "Batch", "Runs", "Time"), notes))
     if total := _time(runs, at_least="at least ", about="about "):
         estimates = [first.estimate for first, *_ in by_cell.values() if first.estimate]
         print_section(stdout(), Section(f"Estimated time: {total}", notes=[*_bases(estimates), _UNKNOWABLE]))

@@ -181,7 +181,11 @@ def action_entries(series: Series) -> Iterator[dict[str, Any]]:
     succeeded = [run for run in night.runs if run.status == "ok"]
     name = f"{label_of(series.key)} [{series.id}]"  # the action keys its history by name, so keep it unique and stable
     if rate := rate_across(succeeded):
-        deviation, kind = _rate_range(succeeded)
+        deviation, kind = None, ""
+        if rate.low is not None and rate.high is not None:
+            deviation, kind = (rate.high - rate.low) / 2, "range: 95% interval between processes"
+        elif scatter := spread(succeeded[0].blocks):
+            deviation, kind = scatter.examples_per_second, f"range: standard deviation {scatter.label}"
         unit, scale = rate_unit(succeeded)
         yield _entry(name, unit, rate.value * scale, deviation and deviation * scale, _extra(night, succeeded, kind))
     for metric, values in scores_across(succeeded).items():
@@ -200,23 +204,11 @@ def score_entries(machines: MachineComparison) -> Iterator[dict[str, Any]]:
         yield _entry(f"score of {name} against {machines.names[0]}", "x", score, None, workloads)
 
 
-def _rate_range(runs: Sequence[Result]) -> tuple[float | None, str]:
-    rate, scatter = rate_across(runs), spread(runs[0].blocks)
-    if rate and rate.low is not None and rate.high is not None:
-        return (rate.high - rate.low) / 2, "range: 95% interval between processes"
-    if scatter:
-        return scatter.examples_per_second, f"range: standard deviation {scatter.label}"
-    return None, ""
-
-
 def _extra(night: Night, succeeded: Sequence[Result], detail: str) -> str:
     runs = f"{len(succeeded)} of {style.counted(len(night.runs), 'run')} in group {night.group}"
     pooled = ", ".join(traits(succeeded))
-    return "\n".join(
-        filter(
-            None, [runs, pooled and f"pools runs that differ in {pooled}", detail, engine_with_version(succeeded[0])]
-        )
-    )
+    lines = [runs, pooled and f"pools runs that differ in {pooled}", detail, engine_with_version(succeeded[0])]
+    return "\n".join(filter(None, lines))
 
 
 def _entry(name: str, unit: str, value: float, deviation: float | None, extra: str) -> dict[str, Any]:

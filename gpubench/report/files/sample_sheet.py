@@ -33,8 +33,7 @@ def write_sheet(path: Path, title: str, samples: Sequence[tuple[Image.Image, Seq
     for number, ((image, _), caption) in enumerate(zip(samples, captions, strict=True)):
         left, upper = _GAP + number % _COLUMNS * width, top + number // _COLUMNS * height
         sheet.paste(_tile(image), (left, upper))
-        for line, text in enumerate(caption):
-            pen.text((left, upper + _SIDE + 2 + line * _LINE), text, "black", font)
+        pen.multiline_text((left, upper + _SIDE + 2), "\n".join(caption), "black", font, spacing=3)
     with replacing(path) as scratch:
         sheet.save(scratch, "PNG")
 

@@ -13,12 +13,12 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import FuncFormatter
 
 from gpubench.report.style import printable
 
 BLUE, ORANGE, GREEN, RED, GREY = "#2563eb", "#d97706", "#059669", "#dc2626", "#64748b"
 HALF, WIDE = (5.4, 2.9), (11.2, 2.9)  # inches: one column of the page, and both
+THOUSANDS = "{x:,.10g}"
 LONGEST_LABEL = 28
 MOST_MARKERS = 40
 MOST_POINTS = 300  # of a line: about one for every two pixels
@@ -45,6 +45,7 @@ _STYLE: dict[Any, Any] = {
     "lines.markersize": 4,
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.borderaxespad": 0.1,
     "date.converter": "concise",
 }
 
@@ -58,11 +59,13 @@ class Chart:
 
 
 def chart(title: str, draw: Callable[[Axes], None], caption: str = "", inches: tuple[float, float] = HALF) -> Chart:
-    """Call `draw` on fresh axes in the report's style, whatever the user's matplotlibrc says."""
+    """Call `draw` on fresh axes in the report's style, whatever the user's matplotlibrc says. Add a legend."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         figure = Figure(figsize=inches, layout="constrained")
-        draw(figure.add_subplot())
+        draw(axes := figure.add_subplot())
+        if axes.get_legend_handles_labels()[0] and not axes.get_legend():
+            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4 if inches[0] == HALF[0] else 8)
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", transparent=True)
     return Chart(title, _inline(buffer.getvalue()), caption, wide=inches[0] > HALF[0])
@@ -96,10 +99,10 @@ def line_chart(
         for name, x in (moments or {}).items():
             axes.axvline(x, color=GREY, linestyle=":", linewidth=1, label=name)
         axes.set(xlabel=x_name, ylabel=y_name)
-        axes.xaxis.set_major_formatter(thousands())
+        axes.xaxis.set_major_formatter(THOUSANDS)
+        axes.locator_params(axis="x", integer=True)
         if y_name and axes.dataLim.ymin >= 0:
             from_zero(axes, y_name)
-        legend_above(axes)
 
     if (longest := max(map(len, measured.values()))) > MOST_POINTS:
         caption = f"{caption} {longest:,} samples, averaged to {MOST_POINTS} points.".lstrip()
@@ -115,14 +118,7 @@ def _inline(document: str) -> str:
     """Strip the SVG's file header, and the ids that would repeat from chart to chart."""
     box = re.findall(r'viewBox="[^"]*"', document)[0]
     body = document.split("</metadata>", 1)[1]
-    body = re.sub(r'<g id="[^"]*"', "<g", body)
-    body = re.sub(r"<[^>]+>", lambda tag: _compact(tag.group()), body)
-    return f"<svg {box}>" + re.sub(r">\s+<", "><", body)
-
-
-def _compact(tag: str) -> str:
-    tag = re.sub(r"font-family: [^;\"]*;? ?", "", tag)  # the page's font is inherited
-    return re.sub(r"(\.\d\d)\d+", r"\1", re.sub(r"\s+", " ", tag))  # a hundredth of a point is plenty
+    return f"<svg {box}>" + re.sub(r'<g id="[^"]*"', "<g", body)
 
 
 def label(text: str, longest: int = LONGEST_LABEL) -> str:
@@ -131,17 +127,8 @@ def label(text: str, longest: int = LONGEST_LABEL) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
-def thousands() -> FuncFormatter:
-    return FuncFormatter(lambda value, _: f"{value:,.10g}")
-
-
 def from_zero(axes: Axes, name: str) -> None:
     """Start the vertical axis at zero, so that noise does not look like a large change."""
     axes.set_ylim(0, max(axes.dataLim.ymax, 1e-9) * 1.12)
     axes.set_ylabel(name)
-    axes.yaxis.set_major_formatter(thousands())
-
-
-def legend_above(axes: Axes, columns: int = 4) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0.1)
+    axes.yaxis.set_major_formatter(THOUSANDS)

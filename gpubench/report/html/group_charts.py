@@ -16,7 +16,7 @@ from gpubench.analysis.sweep.scaling import Scaling
 from gpubench.analysis.sweep.summary import SweepSummary
 from gpubench.report import style
 from gpubench.report.html import figure
-from gpubench.report.html.figure import BLUE, GREEN, GREY, HALF, ORANGE, RED, WIDE, Chart, chart, label
+from gpubench.report.html.figure import BLUE, GREEN, GREY, ORANGE, RED, WIDE, Chart, chart, label, line_chart
 from gpubench.report.sections.history import strand_label, verdict_word
 from gpubench.report.sections.sweep import cell_rates
 
@@ -29,42 +29,20 @@ _Bars = dict[str, tuple[Estimate, str]]  # by machine: a bar's length, and the t
 _COLORS = (GREY, BLUE, ORANGE, GREEN, "#7c3aed", RED, "#0891b2", "#a16207")
 
 
-def sweep_charts(summary: SweepSummary) -> list[Chart]:
+def sweep_charts(summary: SweepSummary) -> list[Chart | None]:
     unit, rates = cell_rates(summary)
-    inches = WIDE if len(summary.scaling) == 1 else HALF
-    scalings = [_scaling(scaling, inches) for scaling in summary.scaling[:MOST_SCALINGS]]
+    scalings = map(_scaling, summary.scaling[:MOST_SCALINGS])
     cells = [(name, {"": (rate, style.number(rate.value))}) for name, rate in rates]
     return [_bars("Throughput", unit, cells, {"": BLUE}), *scalings] if rates else []
 
 
-def _whiskers(estimates: Sequence[Estimate]) -> list[list[float]]:
-    return [
-        [estimate.value - (estimate.low or estimate.value) for estimate in estimates],
-        [(estimate.high or estimate.value) - estimate.value for estimate in estimates],
-    ]
-
-
-def _scaling(scaling: Scaling, inches: tuple[float, float]) -> Chart:
-    replicas = [point.row.replicas for point in scaling.points]
-    speed_ups = [point.speed_up for point in scaling.points]
-
-    def draw(axes: Axes) -> None:
-        ideal = [count / replicas[0] for count in replicas]
-        axes.plot(replicas, ideal, color=GREY, linestyle="--", linewidth=1, label="ideal")
-        values = [speed_up.value for speed_up in speed_ups]
-        axes.errorbar(replicas, values, _whiskers(speed_ups), color=BLUE, marker="o", label="measured")
-        for point in scaling.points[1:]:
-            text, at = style.percent(point.efficiency, digits=0), (point.row.replicas, point.speed_up.value)
-            axes.annotate(text, at, xytext=(5, -13), textcoords="offset points")
-        axes.set_xticks(replicas)
-        axes.set_xlabel("replicas on one CPU" if scaling.shared_cpu else "GPUs")
-        axes.margins(x=0.1)
-        figure.from_zero(axes, "speed-up")
-        figure.legend_above(axes)
-
-    shared = " Replicas that share one CPU show overhead, not scaling." if scaling.shared_cpu else ""
+def _scaling(scaling: Scaling) -> Chart | None:
+    measured = [(point.row.replicas, point.speed_up.value) for point in scaling.points]
+    lines = {"measured": measured, "ideal": [(replicas, replicas / measured[0][0]) for replicas, _ in measured]}
     title = "Scaling against the ideal" + (scaling.label and f": {scaling.label}")
-    return chart(title, draw, f"Percentages are efficiency.{shared}", inches)
+    if scaling.shared_cpu:
+        return line_chart(title, lines, "replicas", "speed-up", "Replicas on one CPU show overhead, not scaling.")
+    return line_chart(title, lines, "GPUs", "speed-up")
 
 
 def machine_charts(machines: MachineComparison) -> Iterator[Chart]:
@@ -94,24 +72,24 @@ def _cost_bars(row: WorkloadRow) -> _Bars:
 def _bars(title: str, axis: str, rows: Sequence[tuple[str, _Bars]], colors: Mapping[str, str]) -> Chart:
     """Draw a labelled group of bars for each row. The legend has the names in `colors` that are not empty."""
     names = [name for name in colors if any(name in bars for _, bars in rows)]
-    groups, height = rows[: max(MOST_BARS // len(names), 1)], 0.8 / len(names)
+    groups, notes = style.first(rows, "rows", max(MOST_BARS // len(names), 1))
+    height = 0.8 / len(names)
 
     def draw(axes: Axes) -> None:
         for order, name in enumerate(names):
             if placed := [(place, *bars[name]) for place, (_, bars) in enumerate(groups) if name in bars]:
                 places, estimates, texts = zip(*placed, strict=True)
                 at, values = np.array(places) - 0.4 + (order + 0.5) * height, [each.value for each in estimates]
-                drawn = axes.barh(at, values, 0.9 * height, xerr=_whiskers(estimates), color=colors[name], alpha=0.8)
+                ends = np.array([[each.low or each.value, each.high or each.value] for each in estimates]).T
+                drawn = axes.barh(at, values, 0.9 * height, xerr=abs(ends - values), color=colors[name], alpha=0.8)
                 drawn.set_label(name and f" {label(name)}")  # matplotlib hides "_name"
                 axes.bar_label(drawn, texts, padding=5)
         axes.set_yticks(range(len(groups)), [textwrap.fill(label(text, 100), 50) for text, _ in groups])
         axes.set(ylim=(len(groups) - 0.5, -0.5), xlabel=axis)
         axes.margins(x=0.08)
-        axes.xaxis.set_major_formatter(figure.thousands())
+        axes.xaxis.set_major_formatter(figure.THOUSANDS)
         axes.grid(False, axis="y")
-        figure.legend_above(axes)
 
-    notes = [f"The first {len(groups)} of {len(rows):,} rows."] if len(groups) < len(rows) else []
     if any(estimate.low for _, bars in groups for estimate, _ in bars.values()):
         notes.append("Whiskers are 95% intervals.")
     return chart(title, draw, " ".join(notes), (WIDE[0], 1.1 + len(groups) * (0.15 + 0.22 * len(names))))
@@ -143,8 +121,7 @@ def _trend(judgement: Judgement, note: str) -> Chart:
         axes.xaxis_date()
         axes.margins(x=0.015, y=0.2)
         axes.set_ylabel("tokens/s" if tokens else "examples/s")
-        axes.yaxis.set_major_formatter(figure.thousands())
-        figure.legend_above(axes, columns=7)
+        axes.yaxis.set_major_formatter(figure.THOUSANDS)
 
     if len(judgement.points) > MOST_NIGHTS:
         note = f" The newest {MOST_NIGHTS} of {len(judgement.points):,} nights.{note}"

@@ -9,10 +9,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from gpubench.hardware_report import FAILING, BurnIn, HardwareReport
 from gpubench.report import style
-from gpubench.report.html.figure import BLUE, GREY, HALF, RED, WIDE, Chart, chart, from_zero, label, legend_above
-from gpubench.report.sections.hardware import chapters, figure_name, share_of_measured, speed_ups
+from gpubench.report.html.figure import BLUE, GREY, HALF, RED, WIDE, Chart, chart, from_zero, label, line_chart
+from gpubench.report.sections.hardware import figure_name, share_of_measured, speed_ups
 from gpubench.report.sections.hosts import pairs_of_hosts
-from gpubench.report.style import Section
 
 _TRENDS = {
     "tflops": ("Throughput", "TFLOP/s"),
@@ -21,28 +20,17 @@ _TRENDS = {
 }
 
 
-def hardware_cards(report: HardwareReport) -> Iterator[Chart | Section]:
-    """Yield the panels of the page: each subject's tables, and then its charts."""
-    tables = chapters(report)
-    yield from tables["hosts"]
+def hardware_charts(report: HardwareReport) -> Iterator[Chart | None]:
     if pairs_of_hosts(report):
         caption = "Each square is a pair's best bus GB/s. A slow host shows as a dark row; white pairs were not tried."
         yield chart("All-reduce between pairs of hosts", partial(_pair_map, report), caption, (HALF[0], 4.4))
-    yield from tables["devices"]
     if any(figure.rated for device in report.devices for figure in device.tests):
         caption = "One bar for each device, red where it failed. A healthy card reaches the dark mark."
         yield chart("Share of the rated figures", partial(_shares, report), caption, WIDE)
-    yield from tables["all_reduce"]
     if report.all_reduce and len(report.hosts) < 2:
         yield chart("All-reduce over all devices", partial(_all_reduce, report), inches=WIDE)
-    yield from tables["disk"]
-    yield from tables["burn_in"]
-    if burn_in := report.burn_in:
-        for field, (title, unit) in _TRENDS.items():
-            inches = WIDE if field == "tflops" else HALF
-            if any(getattr(moment, field) is not None for device in burn_in.devices for moment in device.trend):
-                yield chart(f"{title} during the burn-in", partial(_trend, burn_in, field, unit), inches=inches)
-    yield from tables["training"]
+    if report.burn_in:
+        yield from _trends(report.burn_in)
     shares = {run.model: share_of_measured(run, report.devices[0]) or 0 for run in report.training if run.replicas == 1}
     if any(shares.values()):
         yield chart("Training's share of the measured matmul throughput", partial(_bars, shares, 1, "{x:.0%}"))
@@ -90,16 +78,13 @@ def _pair_map(report: HardwareReport, axes: Axes) -> None:
     axes.grid(visible=False)
 
 
-def _trend(burn_in: BurnIn, field: str, unit: str, axes: Axes) -> None:
-    scale, time_unit = (60, "minutes") if burn_in.seconds > 180 else (1, "seconds")
-    for at, device in enumerate(burn_in.devices):
-        known = [moment for moment in device.trend if getattr(moment, field) is not None]
-        axes.plot(
-            [moment.seconds / scale for moment in known], [getattr(moment, field) for moment in known], label=str(at)
-        )
-    axes.set_xlabel(time_unit)
-    from_zero(axes, unit)
-    legend_above(axes, 8)
+def _trends(burn_in: BurnIn) -> Iterator[Chart | None]:
+    for field, (title, unit) in _TRENDS.items():
+        lines = {
+            str(at): [(moment.seconds, getattr(moment, field)) for moment in device.trend]
+            for at, device in enumerate(burn_in.devices)
+        }
+        yield line_chart(f"{title} during the burn-in", lines, "seconds", unit)
 
 
 def _bars(by_model: dict[str, float], perfect: float, tick: str, axes: Axes) -> None:

@@ -1,11 +1,12 @@
 """Charts of one run: its rate, its learning curves, its ROC curves and AUCs, and the monitor's samples."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from matplotlib.axes import Axes
 
 from gpubench.analysis.history.series import grouped
@@ -14,12 +15,12 @@ from gpubench.machine_info import Sample
 from gpubench.metrics import METRICS, metric_value
 from gpubench.report import style
 from gpubench.report.html import figure
-from gpubench.report.html.figure import BLUE, GREY, HALF, ORANGE, Chart, chart, label, line_chart
-from gpubench.report.html.script_charts import script_charts
+from gpubench.report.html.figure import BLUE, GREEN, GREY, HALF, ORANGE, RED, WIDE, Chart, chart, label, line_chart
 from gpubench.report.sections.quality import MOST_CLASSES, validated_metrics, worst_classes
 from gpubench.report.sections.repeats import rate_unit
 from gpubench.report.sections.run import gpu_label
 from gpubench.result import MONITOR_FILE, ROC_FILE, ClassQuality, Quality, Result, RocCurves
+from gpubench.script_result import Script
 from gpubench.storage.versioned import read_versioned
 
 _LOSS_NAMES = {"classification": "cross-entropy", "language": "nats per token"}
@@ -35,20 +36,58 @@ _GPU_TRACES = {
     ("GPU temperature", "°C"): "temperature_celsius",
     ("GPU clock", "MHz"): "sm_clock_mhz",
 }
+_PART_COLORS = {
+    "input": ORANGE,
+    "forward": BLUE,
+    "backward": "#60a5fa",
+    "optimizer": "#bfdbfe",
+    "compute": BLUE,
+    "communication": "#7c3aed",
+    "evaluation": GREEN,
+    "checkpoint": GREY,
+    "other": RED,
+}
 
 
-def run_charts(result: Result) -> list[Chart]:
+def run_charts(result: Result) -> list[Chart | None]:
     """Return the run's charts, ordered so that those of one height are side by side."""
     if result.script:
-        charts = [*script_charts(result.script), _rate(result)]
-    else:
-        charts = [_rate(result), _loss(result), *_class_charts(result), *_validation(result)]
-    return [drawn for drawn in (*charts, *_traces(result)) if drawn]
+        return [*_script(result.script), _rate(result), *_traces(result)]
+    return [_rate(result), _loss(result), *_class_charts(result), *_validation(result), *_traces(result)]
+
+
+def _script(script: Script) -> Iterator[Chart]:
+    """Chart the parts of a watched script's step, over time and by rank."""
+
+    def stack(axes: Axes, steps: Sequence[tuple[float, Mapping[str, float]]], edges: np.ndarray) -> None:
+        below = np.zeros(len(steps))
+        for part in script.shares:
+            own = np.array([1000 * seconds * shares.get(part, 0) for seconds, shares in steps])
+            if own.any():
+                axes.stairs(below + own, edges, baseline=below, fill=True, color=_PART_COLORS[part], label=part)
+            below = below + own
+        axes.margins(x=0)
+        figure.from_zero(axes, "ms in a step")
+
+    def over_time(axes: Axes) -> None:
+        steps = [(period.seconds / period.steps, period.shares) for period in script.periods]
+        stack(axes, steps, np.cumsum([0, *(period.seconds for period in script.periods)]))
+        axes.set_xlabel("timed seconds")
+
+    def by_rank(axes: Axes) -> None:
+        stack(axes, [(rank.step_seconds, rank.shares) for rank in script.ranks], np.arange(len(script.ranks) + 1) - 0.5)
+        axes.set(xlabel="rank", xticks=range(len(script.ranks)), xticklabels=[rank.rank for rank in script.ranks])
+
+    if script.periods:
+        yield chart("The parts of a step, over time", over_time, inches=WIDE)
+    if len(script.ranks) > 1:
+        caption = "A rank that holds the others back has the least communication: the others wait for it there."
+        yield chart("The parts of a step, by rank", by_rank, caption, WIDE)
 
 
 def _class_charts(result: Result) -> list[Chart | None]:
     scores = result.quality
-    if scores is None or not (shown := worst_classes(scores, MOST_CLASSES)[::-1]):
+    if scores is None or not (shown := worst_classes(scores)[::-1]):
         return []
     lowest = len(scores.classes) > MOST_CLASSES
     note = f" The {len(shown)} lowest of {len(scores.classes):,} classes." if lowest else ""
@@ -124,28 +163,21 @@ def _read_samples(path: Path) -> list[Sample]:
     return [sample for sample in samples if sample.format == 1]
 
 
-def _read_curves(result: Result) -> dict[str, tuple[list[float], list[float]]]:
-    """Return the ROC curves stored beside the result; none if the file is missing or damaged."""
+def _roc(result: Result, shown: list[ClassQuality], note: str, inches: tuple[float, float]) -> Chart | None:
+    """Draw the curves stored beside the result, unless their file is missing or damaged."""
     try:
         stored = read_versioned(Path(result.run_dir) / ROC_FILE, RocCurves, 1, "a file of ROC curves")
     except DataError:
-        return {}
-    return {name: curve for name, curve in stored.curves.items() if len(curve[0]) == len(curve[1])}
-
-
-def _roc(result: Result, shown: list[ClassQuality], note: str, inches: tuple[float, float]) -> Chart | None:
-    curves = _read_curves(result)
-    drawn = [entry for entry in shown if entry.name in curves]
-    if not drawn:
         return None
+    curves = {name: curve for name, curve in stored.curves.items() if len(curve[0]) == len(curve[1])}
 
     def draw(axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
-        for entry in drawn:
+        for entry in (entry for entry in shown if entry.name in curves):
             # The AUC comes first, as matplotlib hides a label that starts with an underscore.
             axes.plot(*curves[entry.name], linewidth=1.1, label=f"{entry.auc:.4f} · {label(entry.name, 18)}")
         axes.set(xlim=(-0.01, 1), ylim=(0, 1.01), xlabel="false-positive rate", ylabel="true-positive rate")
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1, labelspacing=0.35)
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1, labelspacing=0.35, borderaxespad=0.5)
 
     return chart("ROC curves", draw, f"Each class against the rest; the diagonal is chance.{note}", inches)
 
@@ -157,7 +189,6 @@ def _intervals(scores: Quality, shown: list[ClassQuality], note: str, inches: tu
         if scores.mean_auc is not None:
             mean = f"mean: {style.score(scores.mean_auc)}"
             axes.axvline(scores.mean_auc, color=ORANGE, linestyle="--", linewidth=1, label=mean)
-            figure.legend_above(axes)
         for row, entry in enumerate(shown):
             if entry.low is not None and entry.high is not None:
                 axes.plot([entry.low, entry.high], [row, row], color=BLUE, alpha=0.45, linewidth=2.5)

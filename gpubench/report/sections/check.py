@@ -3,24 +3,16 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gpubench.analysis.history.baseline import MINIMUM_NIGHTS
 from gpubench.analysis.history.check import CheckResult
 from gpubench.analysis.history.judgement import ENDED, TROUBLE, Judgement
-from gpubench.analysis.history.series import Night, Series, devices_label, warnings_of
+from gpubench.analysis.history.series import Series, devices_label, warnings_of
 from gpubench.analysis.history.trend import JudgedFigure
 from gpubench.report import style
-from gpubench.report.sections.history import differences_section, host_names, series_table
-from gpubench.report.sections.outline import ReportPart
-from gpubench.report.style import Alert, Section, number, rate_text
+from gpubench.report.sections.history import differences_section, host_names, series_table, when
+from gpubench.report.style import Alert, ReportPart, Section, number, rate_text
 from gpubench.storage.runs.baseline_marks import Mark
-
-_MOST_EXPLAINED = 10  # failing series, in a summary
-
-
-def _when(night: Night) -> str:
-    return f"{night.time:%Y-%m-%d %H:%M} UTC"
 
 
 def _worsening(finding: JudgedFigure, tokens: int | None) -> str:
@@ -78,7 +70,7 @@ def _strand_reasons(judged: Judgement, runs_dir: str | None) -> list[str]:
         warned = [f"That night warned: {message}" for message in warnings_of(point.night.runs)]
         found += [*worse, *cause, *warned, f"If that is the new normal: {accept}"]
     if judged.stale and not judged.lost:
-        found.append(f"It last ran at {_when(point.night)}, longer ago than --max-age.")
+        found.append(f"It last ran at {when(point.night.time)}, longer ago than --max-age.")
         found.append(f"If it has ended: {accept if judged.strand else retire}")
     if judged.verdict == "faster":
         found += [*cause, f"To guard the gain: {accept}"]
@@ -94,8 +86,8 @@ def _strand_reasons(judged: Judgement, runs_dir: str | None) -> list[str]:
 
 def detail_sections(judged: Judgement, runs_dir: str | None) -> Iterator[Section]:
     night = judged.point.night
-    notes = [judged.series.label, f"Newest night: {_when(night)}, group {night.group}", *reasons(judged, runs_dir)]
-    since = f"since the last good night, {_when(judged.last_good)}" if judged.last_good else ""
+    notes = [judged.series.label, f"Newest night: {when(night.time)}, group {night.group}", *reasons(judged, runs_dir)]
+    since = f"since the last good night, {when(judged.last_good.time)}" if judged.last_good else ""
     if since and not judged.changes and judged.verdict in TROUBLE and judged.verdict != "stale":
         notes.append(f"No setting, version or hardware changed {since}.")
     yield Section(f"{judged.series.id}: {judged.verdict}", notes=notes)
@@ -112,37 +104,27 @@ def mark_section(mark: Mark) -> Section:
 
 
 def check_part(checked: CheckResult, runs_dir: str | None, format_: str, *, only_trouble: bool) -> ReportPart:
-    """Return the report: a row for each series, and its details. Markdown explains only the failures.
+    """Return the report: a row for each series, and its details. Markdown explains only failures and caveats.
 
     Failures open a page, and on a terminal come last. `runs_dir` is repeated in the commands that are suggested.
     """
     active = [judged for judged in checked.judgements if judged.verdict not in ENDED or judged.caveats]
     shown = [judged for judged in active if checked.fails(judged) or not only_trouble]
     shown.sort(key=checked.fails, reverse=format_ != "table")
-    failing = [judged for judged in shown if checked.fails(judged)]
     rows = [row for judged in shown for row in judged.rows]
-    table = series_table(rows, with_labels=format_ != "table")
-    advice = "Repair the file or move its folder away. A night that starts after it also clears it."
-    problems = [
-        f"{bad.file} cannot be used, and may be the newest night of a series. {advice}" for bad in checked.hiding
-    ]
-    explained = failing[:_MOST_EXPLAINED] if format_ == "markdown" else shown
+    table = [series_table("", rows, with_labels=format_ != "table")] if rows else []
+    explained = [judged for judged in shown if format_ != "markdown" or checked.fails(judged) or judged.caveats]
     details = [section for judged in explained for section in detail_sections(judged, runs_dir)]
-    if format_ == "table":
-        sections = [*details, table] if shown else []
-    elif format_ == "html":
-        sections = [table, *details]
-    else:
-        notes = [*unshown_caveats(checked), *(f"Skipped: {file.message}" for file in checked.unreadable)]
-        if len(failing) > len(explained):
-            notes.insert(0, f"{len(explained)} of {len(failing)} failures are explained; --format html has them all.")
-        sections, problems = list(map(style.shortened, [replace(table, notes=notes), *details])), style.capped(problems)
+    hiding = (
+        "cannot be used, and may be the newest night of a series. "
+        "Repair the file or move its folder away. A night that starts after it also clears it."
+    )
     counts = Counter(judged.verdict for judged in checked.judgements) + Counter(unreadable=len(checked.hiding))
     return ReportPart(
         title=f"{checked.outcome.capitalize()}: {', '.join(f'{count} {verdict}' for verdict, count in counts.items())}",
         subtitle="The newest night of each series against its own baseline.",
         is_verdict=True,
-        problems=[Alert("error", line) for line in problems],
-        sections=sections,
-        series=rows,
+        problems=[Alert("error", f"{bad.file} {hiding}") for bad in checked.hiding],
+        sections=details + table if format_ == "table" else table + details,
+        subject=rows,
     )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from gpubench.analysis.alignment import Variant
 from gpubench.analysis.compare.sides import Compared
@@ -11,41 +10,30 @@ from gpubench.analysis.history.differences import Difference
 from gpubench.analysis.rates import Estimate
 from gpubench.report import style
 from gpubench.report.sections.history import differences_section
-from gpubench.report.sections.outline import ReportPart
-from gpubench.report.style import MISSING, Alert, Section, capped, counted, pairs, rate_text, score, shortened
+from gpubench.report.style import MISSING, Alert, ReportPart, Section, counted, pairs, rate_text, score
 from gpubench.scoring.classification.paired import AucChange
 
-_MOST_EXPLAINED = 10  # pairs, in a summary
-_MOST_DIGITS = 9
 _WORST_FIRST = ("failed", "slower", "inconclusive", "faster", "same", "no-rate")
 SCOPE = "It covers the choice of test examples, not the seed: training again would give other weights."
-_AUC_HEADERS = ("class", "A", "change", "95% interval", "p", "verdict")
 
 
 def caveats(found: Compared) -> list[str]:
     """Return what was left out or pooled, and each unproven drop, for when the tables are not shown."""
     return [
         *(f"{pair.b.label}: {caveat}" for pair in found.comparisons for caveat in pair.caveats),
-        *(f"{section.title}: {label}" for section in _unmatched(found) for label in section.notes),
+        *(f"{side}, with no single match: {label}" for side, label in _unmatched(found)),
         *(f"Undecided: {drop}" for drop in found.drops),
     ]
 
 
-def _unmatched(found: Compared) -> Iterator[Section]:
-    for name, alone in (("A", found.matches.only_a), ("B", found.matches.only_b)):
-        if alone:
-            yield Section(f"In {name}, with no single match", notes=[variant.label for variant in alone])
+def _unmatched(found: Compared) -> list[tuple[str, str]]:
+    sides = {"In A": found.matches.only_a, "In B": found.matches.only_b}
+    return [(side, variant.label) for side, alone in sides.items() for variant in alone]
 
 
-def _interval(estimate: Estimate, digits: int, sign: str = "") -> str:
-    """Format a value and its interval, with more digits if the two ends would look the same."""
-    value, low, high = estimate.value, estimate.low, estimate.high
-    if low is None or high is None:
-        return f"{value:{sign}.{digits}f} (no interval)"
-    while digits < _MOST_DIGITS and round(low, digits) == round(high, digits):
-        digits += 1
-    form = f"{sign}.{digits}f"
-    return f"{value:{form}} (95%: {low:{form}} to {high:{form}})"
+def _with_interval(estimate: Estimate, form: str) -> str:
+    interval = style.span(estimate.low, estimate.high, form.format)
+    return f"{form.format(estimate.value)} ({'no interval' if interval == MISSING else f'95%: {interval}'})"
 
 
 def _rate(rate: Estimate | None, side: Variant, unit: str) -> str:
@@ -78,12 +66,12 @@ def _figures(pair: Comparison, threshold: float) -> dict[str, str | None]:
     """Return a pair's verdict and figures: its row of the summary, and the lines under its title."""
     quality = (
         f"{item.verdict}{' over seeds' if pair.paired else ''}: {score(item.a)} to {score(item.b)}, {item.scoring}\n"
-        f"change {_interval(item.change, 4, '+')}"
+        f"change {_with_interval(item.change, '{:+.4f}')}"
         for item in pair.quality
     )
     return {
         "Verdict": _verdict(pair, threshold),
-        "B/A": _interval(pair.ratio, 3) if pair.ratio else None,
+        "B/A": _with_interval(pair.ratio, "{:.3f}") if pair.ratio else None,
         "A": _rate(pair.a_rate, pair.a, pair.unit),
         "B": _rate(pair.b_rate, pair.b, pair.unit),
         "Quality": "\n".join(quality) or None,
@@ -112,18 +100,16 @@ def _details(pair: Comparison, figures: dict[str, str | None], common: Sequence[
     return sections if figures or sections[0].notes or len(sections) > 1 else []
 
 
-def _shared_sections(found: Compared, common: Sequence[Difference]) -> Iterator[Section]:
-    """Yield what concerns no one pair: the differences that all have, such as the machine, and what has no partner."""
+def _shared_sections(found: Compared, common: Sequence[Difference]) -> list[Section]:
+    """Return what concerns no one pair: the differences that all have, such as the machine, and what has no partner."""
     compared = found.comparisons
     notes = list(dict.fromkeys(note for pair in compared for note in _assumptions(pair)))
     if not any(pair.differences or pair.caveats for pair in compared):
         notes.append("Settings, versions and hardware are the same.")
-    if notes:
-        yield Section("", notes=notes)
-    if common:
-        title = "What differs" if len(compared) == 1 else "What differs in every pair"
-        yield differences_section(title, common, "A", "B")
-    yield from _unmatched(found)
+    title = "What differs" if len(compared) == 1 else "What differs in every pair"
+    unmatched = Section("With no single match", _unmatched(found))
+    sections = [Section("", notes=notes), differences_section(title, common, "A", "B"), unmatched]
+    return [section for section in sections if section.rows or section.notes]
 
 
 def _rates_in_brief(compared: Sequence[Comparison]) -> str:
@@ -147,26 +133,20 @@ def headline(found: Compared) -> str:
 
 
 def comparison_part(found: Compared, format_: str) -> ReportPart:
-    """Return the report. A terminal has each pair in full, Markdown a row for each, and HTML both. Worst is first."""
+    """Return the report. The worst pair is first. A terminal is too narrow for a row of figures, so it lists them."""
     compared = sorted(found.comparisons, key=lambda pair: _WORST_FIRST.index(pair.verdict))
     common = [item for item in compared[0].differences if all(item in pair.differences for pair in compared)]
     figures = {pair: _figures(pair, found.thresholds.rate) for pair in compared}
-    table = style.table("", [{"Workload": _title(pair), **figures[pair]} for pair in compared], range(6))
-    if format_ == "markdown":
-        explained = [details for pair in compared if (details := _details(pair, {}, common))]
-        notes = [f"Skipped: {message}" for message in found.skipped]
-        if len(explained) > _MOST_EXPLAINED:
-            notes.insert(0, f"{_MOST_EXPLAINED} of {len(explained)} pairs are explained; --format html has them all.")
-        details = [section for sections in explained[:_MOST_EXPLAINED] for section in sections]
-        sections = list(map(shortened, [replace(table, notes=notes), *details, *_shared_sections(found, common)]))
+    shared = _shared_sections(found, common)
+    if format_ == "table":
+        sections = [*(section for pair in compared for section in _details(pair, figures[pair], common)), *shared]
     else:
-        details = [section for pair in compared for section in _details(pair, figures[pair], common)]
-        sections = [*([table] if format_ == "html" else []), *details, *_shared_sections(found, common)]
+        table = style.table("", [{"Workload": _title(pair), **figures[pair]} for pair in compared])
+        sections = [table, *shared, *(section for pair in compared for section in _details(pair, {}, common))]
     failures = [f"Fails: {line}" for line in found.worse]
     failures += [f"Fails --strict: {line}" for line in found.strict_failures if line not in found.worse]
     lines = found.doubts if found.outcome == "undecided" else failures
-    shown = lines if format_ == "html" else capped(lines)
-    problems = [Alert("error" if failures else "warning", line) for line in shown]
+    problems = [Alert("error" if failures else "warning", line) for line in lines]
     subtitle = (
         f"B against the baseline A. A change counts from {found.thresholds.rate * 100:g}% in throughput, "
         f"and from {found.thresholds.quality * 100:g}% in quality, overall or in one class."
@@ -176,9 +156,8 @@ def comparison_part(found: Compared, format_: str) -> ReportPart:
 
 def _auc_row(name: str, auc: AucChange) -> tuple[str, ...]:
     change = MISSING if auc.change is None else f"{auc.change:+.4f}"
-    interval = MISSING if auc.low is None else f"{auc.low:+.4f} to {auc.high:+.4f}"
     p = MISSING if auc.p_adjusted is None else "<0.001" if auc.p_adjusted < 0.001 else f"{auc.p_adjusted:.3f}"
-    return name, score(auc.a), change, interval, p, auc.verdict
+    return name, score(auc.a), change, style.span(auc.low, auc.high, "{:+.4f}".format), p, auc.verdict
 
 
 def _paired_section(paired: PairedAucs) -> Section:
@@ -196,4 +175,4 @@ def _paired_section(paired: PairedAucs) -> Section:
     if untested := len(paired.classes) - tested:
         notes.append(f"Untested, for too few positives or negatives to show a spread: {counted(untested, 'class')}.")
     rows = [_auc_row(name, auc) for name, auc in [("mean", paired.mean), *classes]]
-    return Section("AUC of B less AUC of A", rows, _AUC_HEADERS, (0, 5), notes)
+    return Section("AUC of B less AUC of A", rows, ("Class", "A", "Change", "95% interval", "p", "Verdict"), notes)

@@ -6,11 +6,19 @@ from collections.abc import Iterator, Sequence
 from gpubench.analysis.hardware.changes import HardwareComparison
 from gpubench.analysis.history.series import grouped
 from gpubench.engine_specs import ENGINES
-from gpubench.hardware_report import COPIES, FAILING, Cause, DeviceReport, Figure, HardwareReport, TrainingRun
+from gpubench.hardware_report import (
+    COPIES,
+    FAILING,
+    BurnIn,
+    Cause,
+    DeviceReport,
+    Figure,
+    HardwareReport,
+    TrainingRun,
+)
 from gpubench.report import style
 from gpubench.report.sections.hosts import all_reduce_section, disk_section, host_name, hosts_section
-from gpubench.report.sections.outline import ReportPart
-from gpubench.report.style import Alert, Headline, Section
+from gpubench.report.style import Alert, Headline, ReportPart, Section, number, percent
 
 _TESTS = {
     "matmul": "Matmul",
@@ -29,27 +37,25 @@ _MEANINGS = {
 def hardware_part(report: HardwareReport) -> ReportPart:
     verdict = "could not be judged" if report.verdict == "unknown" else report.verdict
     tested = f"{len(report.hosts)} hosts" if len(report.hosts) > 1 else report.machine.host or "this machine"
+    sections = [
+        hosts_section(report),
+        all_reduce_section(report, between_hosts=True),
+        _devices(report),
+        *_figures(report),
+        all_reduce_section(report, between_hosts=False),
+        *([disk_section(report.disk)] if report.disk else []),
+        *([_burn_in(report.burn_in)] if report.burn_in else []),
+        _training(report),
+        _scaling(report),
+    ]
     return ReportPart(
         title=f"Hardware test of {tested}: {verdict}",
         subtitle=_subtitle(report),
         problems=list(problems(report)),
-        headlines=_headlines(report),
-        sections=[section for sections in chapters(report).values() for section in sections],
-        hardware=report,
+        headlines=[Headline("Verdict", report.verdict, meaning(report))],
+        sections=[section for section in sections if section.rows],
+        subject=report,
     )
-
-
-def chapters(report: HardwareReport) -> dict[str, list[Section]]:
-    """Return the tables of each subject, in reading order."""
-    found = {
-        "hosts": [hosts_section(report), all_reduce_section(report, between_hosts=True)],
-        "devices": [_devices(report), *_figures(report)],
-        "all_reduce": [all_reduce_section(report, between_hosts=False)],
-        "disk": [disk_section(report.disk)] if report.disk else [],
-        "burn_in": [_burn_in(report)],
-        "training": [_training(report), _scaling(report)],
-    }
-    return {subject: [section for section in sections if section.rows] for subject, sections in found.items()}
 
 
 def figure_name(figure: Figure) -> str:
@@ -70,25 +76,29 @@ def _subtitle(report: HardwareReport) -> str:
     return " · ".join(filter(None, [engine, driver, f"{report.started_at[:16].replace('T', ' ')} UTC", report.id]))
 
 
-def problems(report: HardwareReport) -> Iterator[Alert]:
-    """Yield the causes, failing devices first, and whatever else a reader must not miss."""
-    alike: dict[tuple[str, Cause], list[int]] = {}
-    for at, device in sorted(enumerate(report.devices), key=lambda pair: pair[1].verdict not in FAILING):
-        for cause in device.causes:
-            alike.setdefault((device.verdict, cause), []).append(at)
-    for (verdict, cause), places in alike.items():
-        first = report.devices[places[0]]
-        where = f" at {first.bus_id}" if first.bus_id else ""
+def _causes(report: HardwareReport) -> Iterator[tuple[str, str, Sequence[Cause]]]:
+    """Yield each thing that was judged, with its verdict and causes. Devices that share a cause are named together."""
+    found = [(at, device.verdict, cause) for at, device in enumerate(report.devices) for cause in device.causes]
+    for (verdict, cause), alike in grouped(found, lambda hit: hit[1:]).items():
+        places = [at for at, _, _ in alike]
+        where = f" at {bus_id}" if (bus_id := report.devices[places[0]].bus_id) else ""
         who = f"Devices {', '.join(map(str, places))}" if places[1:] else f"Device {places[0]}{where}"
         if len(report.hosts) > 1:
             who += f" of {', '.join(dict.fromkeys(host_name(report, report.devices[at].host) for at in places))}"
-        yield from _alerts(who, verdict, [cause])
+        yield who, verdict, [cause]
     for place, host in enumerate(report.hosts if len(report.hosts) > 1 else ()):
         causes = [*host.causes, *(host.disk.causes if host.disk and place else ())]  # the first's disk is the report's
-        yield from _alerts(f"Host {place}, {host_name(report, place)}", host.verdict, causes)
-    yield from _alerts("The cluster" if len(report.hosts) > 1 else "The machine", report.verdict, report.causes)
+        yield f"Host {place}, {host_name(report, place)}", host.verdict, causes
+    yield "The cluster" if len(report.hosts) > 1 else "The machine", report.verdict, report.causes
     if report.disk:
-        yield from _alerts(f"Disk at {report.disk.path}", report.disk.verdict, report.disk.causes)
+        yield f"Disk at {report.disk.path}", report.disk.verdict, report.disk.causes
+
+
+def problems(report: HardwareReport) -> Iterator[Alert]:
+    """Yield the causes, those of failures first, and whatever else a reader must not miss."""
+    for who, verdict, causes in sorted(_causes(report), key=lambda judged: judged[1] not in FAILING):
+        for cause in causes:
+            yield Alert("error" if verdict in FAILING else "warning", f"{who} ({verdict}): {cause.seen} {cause.fix}")
     if report.error:
         yield Alert("error", f"Error: {report.error.message}")
     for run in report.training:
@@ -101,41 +111,19 @@ def problems(report: HardwareReport) -> Iterator[Alert]:
     yield from (Alert("warning", f"Warning: {notice.message}") for notice in report.warnings)
 
 
-def _alerts(who: str, verdict: str, causes: Sequence[Cause]) -> Iterator[Alert]:
-    for cause in causes:
-        yield Alert("error" if verdict in FAILING else "warning", f"{who} ({verdict}): {cause.seen} {cause.fix}")
-
-
-def _headlines(report: HardwareReport) -> list[Headline]:
-    found = [Headline("Verdict", report.verdict, meaning(report))]
-    figures = [figure for device in report.devices for figure in device.tests]
-    products = [figure for figure in figures if figure.test == "matmul"]
-    fastest = max(products, key=lambda figure: figure.value).precision if products else None
-    for test, precision in (("matmul", fastest), ("memory", None)):
-        if alike := [figure for figure in figures if (figure.test, figure.precision) == (test, precision)]:
-            least = min(alike, key=lambda figure: figure.value)
-            detail = f"the slowest of {len(alike)} devices" if alike[1:] else ""
-            found.append(Headline(figure_name(least), style.measure(least.value, least.unit), detail))
-    if burn_in := report.burn_in:
-        detail = f"of {burn_in.checked_results:,} checked in {style.duration(burn_in.seconds)}"
-        found.append(Headline("Wrong results", style.count(burn_in.wrong_results), detail))
-    return found
-
-
 def _devices(report: HardwareReport) -> Section:
-    title, numbered = "Devices", list(enumerate(report.devices))
-    if not report.devices[0].uuid:
-        rows = [(str(at), device.name, device.verdict) for at, device in numbered]
-        return Section(title, rows, ("#", "CPU", "Verdict"), (0, 1, 2))
-    cards = [(str(at), device.name, *_state(device), device.verdict) for at, device in numbered]
-    notes = [f"{at}: {device.uuid} {device.bus_id or ''}".strip() for at, device in numbered]
-    return Section(title, cards, ("#", "Card", "PCIe", "Power limit", "Hottest", "Verdict"), (0, 1, 5), notes)
-
-
-def _state(device: DeviceReport) -> tuple[str, str, str]:
-    state = device.state
-    link = f"{state.pcie_generation or '?'} x{state.pcie_width}" if state.pcie_width else style.MISSING
-    return link, style.whole(state.power_limit_watts, " W"), style.whole(state.peak_temperature_celsius, " °C")
+    on_cards, rows, notes = bool(report.devices[0].uuid), [], []
+    for at, device in enumerate(report.devices):
+        state = device.state
+        card = {
+            "Card": device.name,
+            "PCIe": f"{state.pcie_generation or '?'} x{state.pcie_width}" if state.pcie_width else style.MISSING,
+            "Power limit": style.whole(state.power_limit_watts, " W"),
+            "Hottest": style.whole(state.peak_temperature_celsius, " °C"),
+        }
+        rows.append({"#": str(at), **(card if on_cards else {"CPU": device.name}), "Verdict": device.verdict})
+        notes += [f"{at}: {device.uuid} {device.bus_id or ''}".strip()] if device.uuid else []
+    return style.table("Devices", rows, notes)
 
 
 def _figures(report: HardwareReport) -> Iterator[Section]:
@@ -148,15 +136,15 @@ def _figures(report: HardwareReport) -> Iterator[Section]:
             "#": str(at),
             "Test": figure_name(figure),
             "Measured": style.measure(figure.value, figure.unit),
-            "Healthy minimum": style.number(figure.expected_low),
-            "% of same model": style.percent(figure.of_siblings, digits=0),
+            "Healthy minimum": number(figure.expected_low),
+            "% of same model": percent(figure.of_siblings, digits=0),
             "Verdict": figure.verdict,
         }
         for at, device in tested
         for figure in device.tests
         if figure.verdict in FAILING
     ]
-    yield style.table("What failed", rows, (0, 1, 5))
+    yield style.table("What failed", rows)
 
 
 def _grid(name: str, devices: dict[int, DeviceReport]) -> Section:
@@ -166,39 +154,35 @@ def _grid(name: str, devices: dict[int, DeviceReport]) -> Section:
         cells = {(figure.test, figure.precision): _marked(figure) for figure in device.tests}
         rows.append([f"Device {at}", *(cells.get(key, style.MISSING) for key in columns)])
     if any(figure.rated for figure in columns.values()):
-        rows.append(["Healthy minimum", *(style.number(figure.expected_low) for figure in columns.values())])
-        rows.append(["Rated", *(style.number(figure.rated) for figure in columns.values())])
+        rows.append(["Healthy minimum", *(number(figure.expected_low) for figure in columns.values())])
+        rows.append(["Rated", *(number(figure.rated) for figure in columns.values())])
     notes = ["Matrix products in TFLOP/s; memory bandwidth and copies in GB/s."]
     if any(figure.of_siblings and not figure.rated for figure in columns.values()):
         notes.append("An unrated figure can be slow beside cards of the same model, but never ok: all may be slow.")
     if any(figure.pinned is False for figure in columns.values() if figure.test in COPIES):
         notes.append("These copies are unpinned and may fall short on a healthy link; --engine torch pins them.")
     names = _TESTS | {"memory": "Memory GB/s"}  # the full name is too wide for a column
-    return Section(
-        name, rows, ["", *(figure.precision or names[figure.test] for figure in columns.values())], notes=notes
-    )
+    return Section(name, rows, ["", *(figure.precision or names[figure.test] for figure in columns.values())], notes)
 
 
 def _marked(figure: Figure) -> str:
-    return ("! " if figure.verdict in FAILING else "") + style.number(figure.value)
+    return ("! " if figure.verdict in FAILING else "") + number(figure.value)
 
 
-def _burn_in(report: HardwareReport) -> Section:
-    if not (burn_in := report.burn_in):
-        return Section("")
+def _burn_in(burn_in: BurnIn) -> Section:
     rows, notes = [], []
     for at, burnt in enumerate(burn_in.devices):
         heat = [moment.temperature_celsius for moment in burnt.trend if moment.temperature_celsius is not None]
         watts = [moment.power_watts for moment in burnt.trend if moment.power_watts is not None]
-        rates = style.number(burnt.first_tflops), style.number(burnt.last_tflops)
+        rates = number(burnt.first_tflops), number(burnt.last_tflops)
         peaks = style.whole(max(heat, default=None), " °C"), style.whole(max(watts, default=None), " W")
         rows.append((str(at), *rates, *peaks, f"{burnt.wrong_results:,} of {burnt.checked_results:,}", burnt.verdict))
         if reasons := [reason for reason in burnt.last_throttle_reasons if reason != "power-cap"]:  # usual at full load
             notes.append(f"Device {at} ended throttled: {', '.join(reasons)}.")
     if burn_in.memory_share is not None:
-        notes.append(f"It wrote and checked {style.percent(burn_in.memory_share)} of the free memory.")
+        notes.append(f"It wrote and checked {percent(burn_in.memory_share)} of the free memory.")
     headers = ("#", "First TFLOP/s", "Last", "Hottest", "Peak power", "Wrong", "Verdict")
-    return Section(f"Burn-in, {style.duration(burn_in.seconds)}", rows, headers, (0, 6), notes)
+    return Section(f"Burn-in, {style.duration(burn_in.seconds)}", rows, headers, notes)
 
 
 def share_of_measured(run: TrainingRun, device: DeviceReport) -> float | None:
@@ -218,9 +202,9 @@ def _training(report: HardwareReport) -> Section:
             "Model": f"{run.model} {run.precision}",
             "Batch": f"{run.replicas} x {run.batch_per_replica}",
             "Throughput": _rate(run),
-            "TFLOP/s": style.number(run.flops_per_second and run.flops_per_second / 1e12),
-            "% of measured": style.percent(share_of_measured(run, report.devices[0]), digits=0),
-            "% of rated": style.percent(run.mfu, digits=0),
+            "TFLOP/s": number(run.flops_per_second and run.flops_per_second / 1e12),
+            "% of measured": percent(share_of_measured(run, report.devices[0]), digits=0),
+            "% of rated": percent(run.mfu, digits=0),
         }
         for run in report.training
     ]
@@ -240,49 +224,34 @@ def speed_ups(runs: Sequence[TrainingRun]) -> Iterator[tuple[TrainingRun, float]
 
 def _scaling(report: HardwareReport) -> Section:
     rows = [
-        (run.model, str(run.replicas), _rate(run), f"{gain:.2f}x", style.percent(gain / run.replicas, digits=0))
+        (run.model, str(run.replicas), _rate(run), f"{gain:.2f}x", percent(gain / run.replicas, digits=0))
         for run, gain in speed_ups(report.training)
     ]
     notes = [] if report.devices[0].uuid else ["Replicas that share one CPU show overhead, not scaling."]
     return Section("Scaling", rows, ("Model", "Devices", "Throughput", "Speed-up", "Efficiency"), notes=notes)
 
 
-def _machine_facts(report: HardwareReport) -> dict[str, str | None]:
-    names, machine = Counter(device.name for device in report.devices), report.machine
-    return {
-        "Host": machine.host,
-        "Devices": ", ".join(f"{count} x {name}" for name, count in names.items()),
-        "Driver": machine.driver,
-        "Engine": f"{report.engine} {machine.versions.get(report.engine, '')}",
-        "Disk": f"{report.disk.path} ({report.disk.verdict})" if report.disk else None,
+def _side(name: str, report: HardwareReport) -> Section:
+    models = Counter(device.name for device in report.devices)
+    facts = {
+        "Host": report.machine.host,
+        "Devices": ", ".join(f"{count} x {model}" for model, count in models.items()),
+        "Disk": report.disk and f"{report.disk.path} ({report.disk.verdict})",
         "Verdict": report.verdict,
     }
+    return style.pairs(name, facts, [_subtitle(report)])
 
 
 def comparison_part(a: HardwareReport, b: HardwareReport, compared: HardwareComparison) -> ReportPart:
-    sides = [_machine_facts(report) for report in (a, b)]
-    facts = [[name, *(side[name] or style.MISSING for side in sides)] for name in sides[0]]
-    facts = [row for row in facts if row[0] != "Disk" or a.disk or b.disk]
     rows = [
-        (
-            item.where,
-            item.figure,
-            item.unit,
-            *map(style.number, (item.a, item.b)),
-            style.percent(item.change, signed=True),
-        )
+        (item.where, item.figure, item.unit, number(item.a), number(item.b), percent(item.change, signed=True))
         for item in compared.figures
     ]
-    note = "Each figure is one measurement, with no interval."
+    figures = Section("Figures", rows, ("Where", "Figure", "Unit", "A", "B", "Change"))
+    failures = [Alert("error", f"Fails: {failure}") for failure in compared.failures]
     return ReportPart(
         title="Hardware, B against A",
-        subtitle=f"A: {a.id} · B: {b.id}",
-        problems=[
-            *(Alert(item.severity, f"B: {item.text}") for item in problems(b)),
-            *(Alert("error", f"Fails: {failure}") for failure in compared.failures),
-        ],
-        sections=[
-            Section("Machines", facts, ("", "A", "B"), (0, 1, 2)),
-            Section("Figures", rows, ("Where", "Figure", "Unit", "A", "B", "Change"), (0, 1, 2), [note]),
-        ],
+        subtitle="Each figure is one measurement, with no interval.",
+        problems=[*failures, *(Alert(item.severity, f"B: {item.text}") for item in problems(b))],
+        sections=[_side("A", a), _side("B", b), figures],
     )

@@ -1,32 +1,31 @@
 """Sections for many runs over time: each series' newest verdict, and the newest runs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpubench.analysis.history.check import judge
 from gpubench.analysis.history.differences import Difference
-from gpubench.analysis.history.judgement import ENDED, TROUBLE, UNDECIDED, Judgement, Rules
-from gpubench.analysis.history.series import Series
+from gpubench.analysis.history.judgement import ENDED, TROUBLE, Judgement, Rules
+from gpubench.analysis.history.series import Series, grouped
+from gpubench.analysis.history.trend import JudgedFigure
 from gpubench.analysis.rates import rate_of
 from gpubench.errors import first_few
 from gpubench.metrics import main_metric, metric_value
 from gpubench.report import style
-from gpubench.report.sections.quality import heading, is_partial, metrics_of
+from gpubench.report.sections.quality import main_score, main_score_notes
 from gpubench.report.sections.repeats import outcome
 from gpubench.report.sections.run import device_name, workload_title
-from gpubench.report.style import Alert, Headline, Section
+from gpubench.report.style import Alert, Headline, ReportPart, Section
 from gpubench.result import Result
 from gpubench.storage.runs.baseline_marks import Mark
 from gpubench.storage.runs.history import History, up_to
 from gpubench.storage.runs.times import time_of
 
-_LISTED_METRICS = ("accuracy", "mean_auc", "loss")
-_ALL = "--format csv lists every run."
+MOST_RUNS, MOST_RUNS_IN_FULL = 20, 200
 
 
-def when(result: Result) -> str:
-    return time_of(result.started_at).astimezone(UTC).strftime("%Y-%m-%d %H:%M")
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def host_names(hosts: Sequence[str]) -> str:
@@ -58,113 +57,73 @@ def active_series(results: Sequence[Result], marks: Sequence[Mark]) -> list[Seri
     return list({series.id: series for series in active}.values())
 
 
-def misdated(results: Sequence[Result]) -> list[Alert]:
-    """Return a warning for each run that is not judged because it is dated in the future."""
+def history_part(results: Sequence[Result], series: Sequence[Judgement], *, in_full: bool) -> ReportPart:
+    """Return the report on `results`, whose `judged_series` are `series`. `in_full` has room for more."""
+    failures = [line for row in series if row.verdict not in ENDED for line in row.points[-1].failures]
     future = up_to(datetime.now(UTC), History(list(results), [])).unreadable
-    return [Alert("warning", f"Warning: {file.message} It is not judged.") for file in future]
+    alarms = sum(row.verdict in TROUBLE for row in series)
+    title = "Each series' newest night, as gpubench check judges it by default"
+    began, ended = (when(time_of(results[end].started_at)) for end in (0, -1))
+    tags = {result.tag for result in results}
+    most = MOST_RUNS_IN_FULL if in_full else MOST_RUNS
+    verdicts = series_table(title, series, with_labels=True, narrow=not in_full)
+    lists = [style.shortened(_groups(results), most // 2), style.shortened(_runs(results, wide=in_full), most)]
+    return ReportPart(
+        title=f"History of {results[0].tag}" if len(tags) == 1 and results[0].tag else "History",
+        subtitle=f"{style.counted(len(results), 'run')} from {began} to {ended}",
+        problems=[Alert("error", f"Error: {line}") for line in failures]
+        + [Alert("warning", f"Warning: {file.message} It is not judged.") for file in future],
+        headlines=[Headline("Alarms", style.count(alarms), f"among {len(series):,} series")],
+        sections=[section for section in (verdicts, *lists) if section.rows],
+        subject=series,
+    )
 
 
-def _rate_column(rates: Sequence[float | None], runs: Sequence[Result]) -> tuple[str, list[str]]:
-    """Return a heading and cells for these runs' examples/s. Unlike units are named in each cell."""
-    lengths = [run.sequence_length for run in runs]
-    if any(lengths) and not all(lengths):
-        return "Throughput", list(map(style.rate_text, rates, lengths))
-    cells = [style.number(rate and rate * (length or 1)) for rate, length in zip(rates, lengths, strict=True)]
-    return "Tokens/s" if any(lengths) else "Examples/s", cells
-
-
-def _against_baseline(judged: Judgement) -> tuple[str, ...]:
-    """Return the throughput's change, the change that raises an alarm, and the baseline's length."""
-    figure = judged.point.throughput
-    if not (figure and figure.baseline and figure.limit) or judged.lost is judged.series:
-        return (style.MISSING,) * 3
-    change, limit = (style.percent(level / figure.baseline - 1, signed=True) for level in (figure.value, figure.limit))
-    return change, limit, style.counted(figure.baseline_nights, "night")
-
-
-def series_table(shown: Sequence[Judgement], *, with_labels: bool, narrow: bool = False) -> Section:
+def series_table(title: str, shown: Sequence[Judgement], *, with_labels: bool, narrow: bool = False) -> Section:
     """Return a row for each series or strand. A `narrow` table has fewer columns, to leave room for the labels."""
-    rates = [None if row.lost is row.series else row.point.night.rate for row in shown]
-    unit, cells = _rate_column(rates, [row.series.newest_run for row in shown])
     rows = []
-    for row, rate in zip(shown, cells, strict=True):
+    for row in shown:
+        is_lost = row.lost is row.series  # then its newest night is an old one
         name = f"{row.series.id}\n{strand_label(row) if with_labels else row.strand}".strip()
-        change, *baseline = _against_baseline(row)
-        rows.append((name, verdict_word(row), rate, change, *([style.count(len(row.points))] if narrow else baseline)))
-    last = ("nights",) if narrow else ("alarm at", "baseline")
-    return Section("", rows, ("series", "verdict", unit.lower(), "change", *last), text_columns=(0, 1))
+        rate = style.rate_text(None if is_lost else row.point.night.rate, row.series.newest_run.sequence_length)
+        change, *baseline = _against_baseline(None if is_lost else row.point.throughput)
+        rows.append((name, verdict_word(row), rate, change, *([] if narrow else baseline)))
+    headers = ("Series", "Verdict", "Throughput", "Change", *([] if narrow else ["Alarm at", "Baseline"]))
+    return Section(title, rows, headers)
 
 
-def series_section(series: Sequence[Judgement], limit: int) -> Section:
-    notes = ["Each newest night against its baseline, as gpubench check judges by default."]
-    if len(series) > limit:
-        notes.append(f"{limit} of {len(series):,} series; --tag narrows them, and {_ALL}")
-    return replace(series_table(series[:limit], with_labels=True, narrow=True), title="Series", notes=notes)
+def _against_baseline(rate: JudgedFigure | None) -> tuple[str, ...]:
+    """Return the throughput's change, the change that raises an alarm, and the baseline's length."""
+    if not (rate and rate.baseline and rate.limit):
+        return (style.MISSING,) * 3
+    change, limit = (style.percent(level / rate.baseline - 1, signed=True) for level in (rate.value, rate.limit))
+    return change, limit, style.counted(rate.baseline_nights, "night")
 
 
-def runs_section(results: Sequence[Result], limit: int, *, wide: bool) -> Section:
-    """List the newest runs. A narrow table has room for only one score, and a wide one has a column for each."""
-    shown = results[::-1][:limit]
-    metrics = [name for name in _LISTED_METRICS if any(_score(result, name) != style.MISSING for result in shown)]
-    unit, rates = _rate_column([rate_of(result) for result in shown], shown)
+def _runs(results: Sequence[Result], *, wide: bool) -> Section:
     rows = [
-        (
-            result.id,
-            *([workload_title(result), device_name(result), result.tag or ""] if wide else []),
-            rate,
-            *([_score(result, name) for name in metrics] if wide else [_main_score(result)]),
-            outcome(result) + (", warned" if result.warnings and result.status == "ok" else ""),
-        )
-        for result, rate in zip(shown, rates, strict=True)
+        {
+            "Run": result.id,
+            **({"Workload": workload_title(result), "Device": device_name(result), "Tag": result.tag} if wide else {}),
+            **style.rate_cells(rate_of(result), result.sequence_length),
+            "Quality": main_score(result, metric_value(result.quality, main_metric(result.quality))),
+            "Status": outcome(result) + (", warned" if result.warnings and result.status == "ok" else ""),
+        }
+        for result in reversed(results)
     ]
-    names = ("Run", "Workload", "Device", "Tag") if wide else ("Run",)
-    notes = [f"The newest {limit} of {len(results):,} runs; {_ALL}"] if len(results) > limit else []
-    if any(map(_is_partial, shown)):
-        notes.append("* Scored on part of the split, or on a subset of the data.")
-    if not wide and set(metrics) - {"loss"}:
-        notes.append("Quality is accuracy, or mean AUC for multi-label data.")
-    headers = (*names, unit, *(map(heading, metrics) if wide else ("Quality",)), "Status")
-    return Section("Runs", rows, headers, (*range(len(names)), len(headers) - 1), notes, ids=True)
+    return style.table("Runs, newest first", rows, main_score_notes(results))
 
 
-def _score(result: Result, metric: str) -> str:
-    value = metric_value(result.quality, metric) if metric in metrics_of(result) else None
-    return style.MISSING if value is None else style.score(value) + ("*" if _is_partial(result) else "")
-
-
-def _main_score(result: Result) -> str:
-    """Return the score that the run is judged by. A loss is named, because lower is better."""
-    metric = main_metric(result.quality)
-    text = _score(result, metric)
-    return f"loss {text}" if metric == "loss" and text != style.MISSING else text
-
-
-def _is_partial(result: Result) -> bool:
-    return result.quality is not None and (is_partial(result.quality) or result.data.subset)
-
-
-def groups_section(groups: Mapping[str, Sequence[Result]], limit: int) -> Section:
+def _groups(results: Sequence[Result]) -> Section:
     """List the groups of several runs, with the ids that `report` takes."""
-    several = [(group, runs) for group, runs in groups.items() if len(runs) > 1][::-1]
     rows = [
         (group, workload_title(runs[0]) if runs[0].cell is None else "sweep", style.count(len(runs)))
-        for group, runs in several[:limit]
+        for group, runs in reversed(grouped(results, lambda result: result.group).items())
+        if len(runs) > 1
     ]
-    notes = [f"The newest {limit} of {len(several):,}."] if len(several) > limit else []
-    return Section("Sweeps and repeats", rows, ("Group", "What", "Runs"), (0, 1), notes)
-
-
-def history_headlines(results: Sequence[Result], series: Sequence[Judgement]) -> list[Headline]:
-    failed = sum(result.status == "failed" for result in results)
-    judged = sum(row.verdict not in (*ENDED, *UNDECIDED) for row in series)
-    return [
-        Headline("Series", style.count(len(series)), f"{judged:,} with a verdict"),
-        Headline("Alarms", style.count(sum(row.verdict in TROUBLE for row in series)), "on each series' newest night"),
-        Headline("Groups", style.count(len({result.group for result in results})), "one for each invocation"),
-        Headline("Runs", style.count(len(results)), f"{failed:,} failed"),
-    ]
+    return Section("Sweeps and repeats, newest first", rows, ("Group", "What", "Runs"))
 
 
 def differences_section(title: str, differences: Sequence[Difference], a: str, b: str) -> Section:
     rows = [[cell or style.MISSING for cell in change.shown().values()] for change in differences]
-    return Section(title, rows, ("kind", "name", a, b), text_columns=range(4))
+    return Section(title, rows, ("Kind", "Name", a, b))

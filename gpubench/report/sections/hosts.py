@@ -31,16 +31,15 @@ def hosts_section(report: HardwareReport) -> Section:
             "Verdict": host.verdict,
         }
         rows.append(row)
-    return style.table("Hosts", rows, (0, 1, -1))
+    return style.table("Hosts", rows)
 
 
 def all_reduce_section(report: HardwareReport, *, between_hosts: bool) -> Section:
-    """Return those within each host, or else the slowest pairs of hosts and all hosts together."""
-    shown, notes = [each for each in report.all_reduce if len(each.hosts) == 1], []
+    """Return those within each host, or else all hosts together and the slowest pairs of them."""
+    shown = [each for each in report.all_reduce if len(each.hosts) == 1]
     if between_hosts:
         pairs = sorted(pairs_of_hosts(report), key=lambda pair: (pair.verdict not in FAILING, pair.bus_gb_per_second))
-        shown = [*pairs[:MOST_PAIRS], *(each for each in report.all_reduce if len(each.hosts) > 2)]
-        notes = [f"The slowest {MOST_PAIRS} of {len(pairs):,} pairs."] if len(pairs) > MOST_PAIRS else []
+        shown = [*(each for each in report.all_reduce if len(each.hosts) > 2), *pairs]
     rows = [
         {
             "Hosts": _members(each.hosts) if len(report.hosts) > 1 else None,
@@ -52,7 +51,9 @@ def all_reduce_section(report: HardwareReport, *, between_hosts: bool) -> Sectio
         }
         for each in shown
     ]
-    return style.table("All-reduce between hosts" if between_hosts else "All-reduce", rows, (0, -1), notes)
+    if between_hosts:
+        return style.shortened(style.table("All-reduce between hosts, slowest pairs first", rows), MOST_PAIRS)
+    return style.table("All-reduce", rows)
 
 
 def _members(places: list[int]) -> str:
@@ -64,4 +65,4 @@ def disk_section(disk: Disk) -> Section:
     notes = [f"{disk.path}, on {disk.file_system}." if disk.file_system else disk.path]
     if disk.needed_read_gb_per_second is None:
         notes.append("A disk is judged by what the cards need, and no need is known for these devices.")
-    return Section(f"Disk: {disk.verdict}", rows, ("Test", "Unit", "Measured", "Training needs"), (0, 1), notes)
+    return Section(f"Disk: {disk.verdict}", rows, ("Test", "Unit", "Measured", "Training needs"), notes)

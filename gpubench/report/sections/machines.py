@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gpubench.analysis.history.series import grouped
 from gpubench.analysis.machines.ranking import SECONDS_PER_HOUR, MachineComparison, MachineFigures
 from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.run import device_name, engine_with_version
-from gpubench.report.style import MISSING, Headline, Section
+from gpubench.report.style import MISSING, Alert, ReportPart, Section
 from gpubench.result import Result
 
 MOST_COLUMNS = 4  # of machines in one table: more would break the numbers on a terminal of 80 columns
 
 
-def machine_sections(machines: MachineComparison) -> list[Section]:
+def machines_part(machines: MachineComparison) -> ReportPart:
     """Return the rates and the score, then those of the other tables that have something to show."""
     paid = "The whole machine is paid for, however many of its GPUs a run used. Start-up and evaluation are left out."
     tables = [
@@ -23,8 +22,15 @@ def machine_sections(machines: MachineComparison) -> list[Section]:
         _table(machines, "Training to the target quality", _to_target),
         _table(machines, "Watt-hours for a million {units}", _watt_hours, "Only the GPUs' energy is measured."),
     ]
-    sections = [*(piece for table in tables for piece in _in_pieces(table)), _unlike(machines), _machines(machines)]
-    return [section for section in sections if section.rows]
+    described = style.table("Machines", [_machine_row(name, machines) for name in machines.names])
+    sections = [*(piece for table in tables for piece in _in_pieces(table)), _unlike(machines), described]
+    return ReportPart(
+        title="Machines compared" if len(machines.names) > 1 else f"Costs on {machines.names[0]}",
+        subtitle=f"{style.counted(len(machines.names), 'machine')} · {style.counted(len(machines.rows), 'workload')}",
+        problems=[Alert("warning", f"Warning: {line}") for line in machines.cautions],
+        sections=[section for section in sections if section.rows],
+        subject=machines,
+    )
 
 
 def _in_pieces(table: Section) -> Iterator[Section]:
@@ -36,19 +42,6 @@ def _in_pieces(table: Section) -> Iterator[Section]:
         yield replace(table, title=title, headers=headers, rows=rows, notes=table.notes if start == starts[-1] else ())
 
 
-def _cells(machines: MachineComparison, name: str) -> list[MachineFigures]:
-    return [row.cells[name] for row in machines.rows if name in row.cells]
-
-
-def _distinct(machines: MachineComparison, name: str, fact: Callable[[Result], str | None]) -> str:
-    """Return the values that a fact takes in a machine's newest runs."""
-    return ", ".join(filter(None, dict.fromkeys(fact(cell.runs[-1]) for cell in _cells(machines, name))))
-
-
-def devices_of(machines: MachineComparison, name: str) -> str:
-    return _distinct(machines, name, device_name)
-
-
 def _table(machines: MachineComparison, title: str, text: Callable[[MachineFigures], str], *notes: str) -> Section:
     """Return a table of one figure, for the workloads where a machine has it. `title` may name their {units}."""
     rows = [row for row in machines.rows if any(text(cell) != MISSING for cell in row.cells.values())]
@@ -58,7 +51,7 @@ def _table(machines: MachineComparison, title: str, text: Callable[[MachineFigur
         for label, row in zip(labels, rows, strict=True)
     ]
     title = style.capital(title.format(units=" or ".join(sorted({row.unit for row in rows}))))
-    return Section(title, lines, ("Workload", *machines.names), notes=notes, wide=True)
+    return Section(title, lines, ("Workload", *machines.names), notes)
 
 
 def _rates(machines: MachineComparison) -> Section:
@@ -87,8 +80,6 @@ def _score_notes(machines: MachineComparison) -> Iterator[str]:
         elif not row.in_score:
             chosen = ", ".join(setting.name for setting in row.unlike if setting.chosen)
             yield f"Not in the score: {row.label}. The runs were asked for unlike settings: {chosen}."
-    if any(row.unlike for row in machines.rows if row.in_score):
-        yield "Some settings differ between the machines: see Unlike settings."
 
 
 def _to_target(cell: MachineFigures) -> str:
@@ -104,38 +95,25 @@ def _watt_hours(cell: MachineFigures) -> str:
 
 
 def _unlike(machines: MachineComparison) -> Section:
-    """List each difference once, with the workloads that have it."""
-    found = [(row, setting) for row in machines.rows for setting in row.unlike]
-    shared = sum(len(row.cells) > 1 for row in machines.rows)
-    lines = []
-    for (name, *values), hits in grouped(
-        found, lambda hit: (hit[1].name, *(hit[1].values.get(name, MISSING) for name in machines.names))
-    ).items():
-        where = "all" if len(hits) == shared else "\n".join(row.label for row, _ in hits)
-        lines.append([name, *values, where])
-    headers = ("Setting", *machines.names, "Workloads")
-    return Section("Unlike settings", lines, headers, range(len(headers)), wide=True)
-
-
-def _machines(machines: MachineComparison) -> Section:
-    def software(name: str) -> str:
-        driver = _distinct(machines, name, lambda run: run.machine.driver)
-        return _distinct(machines, name, engine_with_version) + (driver and f", driver {driver}")
-
     lines = [
-        (
-            name,
-            devices_of(machines, name),
-            software(name),
-            style.count(sum(len(cell.runs) for cell in _cells(machines, name))),
-            ", ".join(dict.fromkeys(style.money(cell.price) for cell in _cells(machines, name))),
-        )
-        for name in machines.names
+        [row.label, setting.name, *(setting.values.get(name, MISSING) for name in machines.names)]
+        for row in machines.rows
+        for setting in row.unlike
     ]
-    return Section("Machines", lines, ("Machine", "Devices", "Software", "Runs", "Price an hour"), (0, 1, 2))
+    return Section("Unlike settings", lines, ("Workload", "Setting", *machines.names))
 
 
-def machine_headlines(machines: MachineComparison) -> list[Headline]:
-    """Return each machine's score, the highest first."""
-    ranked = sorted(machines.scores.items(), key=lambda entry: -entry[1]) if len(machines.names) > 1 else []
-    return [Headline(f"Score of {name}", style.multiple(score), devices_of(machines, name)) for name, score in ranked]
+def _machine_row(name: str, machines: MachineComparison) -> dict[str, str]:
+    cells = [row.cells[name] for row in machines.rows if name in row.cells]
+
+    def distinct(fact: Callable[[Result], str | None]) -> str:
+        return ", ".join(filter(None, dict.fromkeys(fact(cell.runs[-1]) for cell in cells)))
+
+    driver = distinct(lambda run: run.machine.driver)
+    return {
+        "Machine": name,
+        "Devices": distinct(device_name),
+        "Software": distinct(engine_with_version) + (driver and f", driver {driver}"),
+        "Runs": style.count(sum(len(cell.runs) for cell in cells)),
+        "Price an hour": ", ".join(dict.fromkeys(style.money(cell.price) for cell in cells)),
+    }

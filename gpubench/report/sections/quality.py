@@ -1,16 +1,15 @@
 """Sections for one run's quality: validation cycles, time to quality, scores and gates."""
 
+import math
 from collections.abc import Sequence
-from statistics import median
 
-from gpubench.metrics import METRICS, merit, metric_value
+from gpubench.metrics import METRICS, main_metric, merit, metric_value
 from gpubench.report import style
 from gpubench.report.style import Headline, Section
-from gpubench.result import ClassQuality, Gate, Quality, Result, Target, Validation
+from gpubench.result import ClassQuality, Gate, Quality, Result, Target
 
 MOST_EPOCHS = 12
 MOST_CLASSES = 20
-WORST_CLASSES = 10
 _CLASSIFIER_METRICS = ("accuracy", "mean_auc")
 
 
@@ -45,19 +44,19 @@ def learning_sections(result: Result, *, in_full: bool) -> list[Section]:
 
 def validation(result: Result, *, in_full: bool) -> Section:
     cycles = result.validation
-    shown = cycles if in_full else _thinned(cycles, result.best_step)
-    metrics, tokens = validated_metrics(result), result.sequence_length
-    unit = "Tokens/s" if tokens else "Examples/s"
+    stride = 1 if in_full else math.ceil(len(cycles) / MOST_EPOCHS)
+    metrics = validated_metrics(result)
     rows = [
         {
-            "Epoch": f"{'* ' if cycle.step == result.best_step else ''}{round(cycle.epoch, 2):g}",
+            "Epoch": f"{round(cycle.epoch, 2):g}{' *' if cycle.step == result.best_step else ''}",
             "Train loss": style.score(cycle.train_loss),
             "Valid loss": style.score(cycle.loss),
             **{heading(name): style.score(metric_value(cycle, name)) for name in metrics},
             "LR": f"{cycle.lr:.3g}",
-            unit: style.number(cycle.examples_per_second and cycle.examples_per_second * (tokens or 1)),
+            **style.rate_cells(cycle.examples_per_second, result.sequence_length),
         }
-        for cycle in shown
+        for place, cycle in enumerate(cycles, 1)
+        if place % stride == 0 or place in (1, len(cycles)) or cycle.step == result.best_step
     ]
     notes = []
     if any(cycle.step == result.best_step for cycle in cycles):
@@ -65,20 +64,9 @@ def validation(result: Result, *, in_full: bool) -> Section:
     limit, examples = result.config.get("eval_examples"), result.data.examples.valid
     if cycles and limit and examples and limit < examples:
         notes.append(f"Partial: scored on {limit:,} of {examples:,} validation {example_noun(result)}.")
-    if len(shown) < len(cycles):
-        notes.append(f"{len(shown)} of {len(cycles):,} cycles; result.json has them all.")
-    return style.table("Validation", rows, (), notes)
-
-
-def _thinned(cycles: Sequence[Validation], best_step: int | None) -> Sequence[Validation]:
-    """Return the first, the last and the best cycle, and others at a round stride."""
-    strides = (step * 10**power for power in range(10) for step in (1, 2, 5))
-    stride = next(stride for stride in strides if len(cycles) <= stride * MOST_EPOCHS)
-    return [
-        cycle
-        for place, cycle in enumerate(cycles, 1)
-        if place % stride == 0 or place in (1, len(cycles)) or cycle.step == best_step
-    ]
+    if len(rows) < len(cycles):
+        notes.append(f"{len(rows)} of {len(cycles):,} cycles; result.json has them all.")
+    return style.table("Validation", rows, notes)
 
 
 def time_to_quality(result: Result, target: Target) -> Section:
@@ -104,22 +92,33 @@ def scope(result: Result, scores: Quality) -> str:
     return f"{scores.examples:,}{total} {noun}" + (f" ({', '.join(labels)})" if labels else "")
 
 
-def _interval(low: float | None, high: float | None) -> str:
-    return style.span(style.score(low), style.score(high))
+def main_score(result: Result, value: float | None) -> str | None:
+    """Format the score that runs like `result` are judged by, for a column that `main_score_notes` explain."""
+    if value is None or result.quality is None:
+        return None
+    name = "loss " if main_metric(result.quality) == "loss" else ""  # named, because lower is better
+    return name + style.score(value) + ("*" if is_partial(result.quality) or result.data.subset else "")
 
 
-def mean_auc_detail(scores: Quality) -> str:
+def main_score_notes(results: Sequence[Result]) -> list[str]:
+    scored = [(result, result.quality) for result in results if result.quality]
+    labels = dict.fromkeys(METRICS[main_metric(scores)].label for _, scores in scored)
+    partial = any(is_partial(scores) or result.data.subset for result, scores in scored)
+    return [f"Quality is {', or '.join(labels)}{'; * marks a partial score' if partial else ''}."] if scored else []
+
+
+def _mean_auc_detail(scores: Quality) -> str:
     """Describe the mean AUC's interval, and how many classes it covers."""
     covered = sum(entry.auc is not None for entry in scores.classes)
     total = style.counted(len(scores.classes), "class")
     over = f"over {total}" if covered == len(scores.classes) else f"over {covered:,} of {total}"
-    interval = _interval(scores.mean_auc_low, scores.mean_auc_high)
+    interval = style.span(scores.mean_auc_low, scores.mean_auc_high, style.score)
     return over if interval == style.MISSING else f"95%: {interval}, {over}"
 
 
 def quality(result: Result, scores: Quality) -> Section:
     details = {
-        "mean_auc": f"({mean_auc_detail(scores)})" if scores.classes else "",
+        "mean_auc": f"({_mean_auc_detail(scores)})" if scores.classes else "",
         "loss": "nats per token" if result.data.task == "language" else "",
     }
     rows: dict[str, object] = {}
@@ -129,32 +128,26 @@ def quality(result: Result, scores: Quality) -> Section:
             figure = Headline(name, style.score(value), details.get(metric, ""))
             rows[heading(metric)] = figure if metric in metrics_of(result) else str(figure)
     rows["Top-5 accuracy"] = scores.top5_accuracy is not None and style.score(scores.top5_accuracy)
-    aucs = [entry.auc for entry in scores.classes if entry.auc is not None]
-    if len(scores.classes) > MOST_CLASSES and aucs:
-        summary = {"lowest": min(aucs), "median": median(aucs), "highest": max(aucs)}
-        rows["Class AUCs"] = ", ".join(f"{name} {style.score(value)}" for name, value in summary.items())
-    if result.best_step is not None:
-        rows["Weights"] = f"the best by validation, from step {result.best_step:,}"
+    rows["Weights"] = result.best_step is not None and f"the best by validation, from step {result.best_step:,}"
     return style.pairs(f"Quality on {scope(result, scores)}", rows)
 
 
-def worst_classes(scores: Quality, limit: int) -> list[ClassQuality]:
+def worst_classes(scores: Quality) -> list[ClassQuality]:
     scored = [entry for entry in scores.classes if entry.auc is not None]
-    return sorted(scored, key=lambda entry: entry.auc or 0.0)[:limit]
+    return sorted(scored, key=lambda entry: entry.auc or 0.0)[:MOST_CLASSES]
 
 
 def classes(scores: Quality, *, in_full: bool) -> Section:
     shown, title, notes = scores.classes, "AUC by class", []
     if len(shown) > MOST_CLASSES and not in_full:
-        shown = worst_classes(scores, WORST_CLASSES)
-        title = f"The {len(shown)} lowest AUCs"
-        notes.append(f"result.json has all {len(scores.classes):,} classes.")
+        shown = worst_classes(scores)
+        title = f"The {len(shown)} lowest AUCs of {len(scores.classes):,}; result.json has them all"
     if missing := sum(entry.auc is None for entry in scores.classes):
         notes.append(f"n/a for {style.counted(missing, 'class')}: an AUC needs both positives and negatives.")
     if scores.interval_method:
         notes.append(f"Intervals: {scores.interval_method}.".replace("..", "."))
     rows = [
-        (entry.name, f"{entry.positives:,}", style.score(entry.auc), _interval(entry.low, entry.high))
+        (entry.name, f"{entry.positives:,}", style.score(entry.auc), style.span(entry.low, entry.high, style.score))
         for entry in shown
     ]
     return Section(title, rows, ("Class", "Positives", "AUC", "95% interval"), notes=notes if rows else ())

@@ -12,11 +12,9 @@ from gpubench.report.sections.run import inference_name
 from gpubench.report.style import Headline, Section
 from gpubench.result import Result
 
-MOST_REPEATS = 20
-
 
 def repeat_sections(results: Sequence[Result]) -> list[Section]:
-    return [_each(results), _together(results)]
+    return [style.shortened(_each(results)), _together(results)]
 
 
 def rate_across(results: Sequence[Result]) -> Estimate | None:
@@ -48,21 +46,19 @@ def outcome(result: Result) -> str:
 
 def _each(results: Sequence[Result]) -> Section:
     metrics = scores_across(results)
-    unit, scale = rate_unit(results)
     has_target = any(result.target for result in results)
     rows = [
         {
             "Run": str(place),
             "Seed": str(result.config.get("seed", style.MISSING)),
-            style.capital(unit): style.number((rate := rate_of(result)) and rate * scale),
+            **style.rate_cells(rate_of(result), result.sequence_length),
             **{heading(name): style.score(metric_value(result.quality, name)) for name in metrics},
             "To target": _to_target(result) if has_target else None,
             "Status": outcome(result),
         }
-        for place, result in enumerate(results[:MOST_REPEATS], 1)
+        for place, result in enumerate(results, 1)
     ]
-    notes = [f"The first {len(rows)} of {len(results):,} runs."] if len(rows) < len(results) else []
-    return style.table("Repeats", rows, (-1,), notes)
+    return style.table("Repeats", rows)
 
 
 def _to_target(result: Result) -> str:
@@ -71,35 +67,27 @@ def _to_target(result: Result) -> str:
 
 def _together(results: Sequence[Result]) -> Section:
     succeeded = [result for result in results if result.status == "ok"]
-    rows = {figure.name: f"{figure.value} ({figure.detail})" for figure in repeat_headlines(results)}
-    notes = []
-    if (rate := rate_across(results)) and rate.low is not None:
-        notes.append("The interval leaves out day-to-day noise, which is usually larger.")
-    if unfinished := len(results) - len(succeeded):
-        notes.append(f"Throughput and quality leave out {style.counted(unfinished, 'unfinished run')}.")
-    return style.pairs(f"Across {style.counted(len(succeeded), 'process')}", rows, notes)
-
-
-def repeat_headlines(results: Sequence[Result]) -> list[Headline]:
-    """Return the figures across the runs, which open a page and also make a table."""
-    found, succeeded = [], [result for result in results if result.status == "ok"]
+    found, notes = [], []
     if rate := rate_across(results):
         unit, scale = rate_unit(results)
         shown, name = rate.times(scale), inference_name(results[0]) if results[0].mode == "eval" else "Training"
         detail = "geometric mean" + (f", {style.measure(rate.value, 'examples/s')}" if scale > 1 else "")
         if rate.low is not None:
-            detail += f"; 95%: {style.number(shown.low)} to {style.number(shown.high)}, between processes"
-        found.append(Headline(name, style.measure(shown.value, unit), detail))
+            detail += f"; 95%: {style.span(shown.low, shown.high)}, between processes"
+            notes.append("The interval leaves out day-to-day noise, which is usually larger.")
+        found.append(Headline(name, style.measure(shown.value, unit), f"({detail})"))
     if mfus := [run.throughput.mfu for run in succeeded if run.throughput and run.throughput.mfu]:
         found.append(Headline("MFU", style.percent(geometric_mean(mfus)), "of the rated peak"))
     scored = next((f", on {scope(result, result.quality)}" for result in succeeded if result.quality), "")
     for metric, values in scores_across(results).items():
-        detail = f"mean; from {style.score(min(values))} to {style.score(max(values))}{scored}"
+        detail = f"(mean; from {style.span(min(values), max(values), style.score)}{scored})"
         found.append(Headline(heading(metric), style.score(fmean(values)), detail))
         scored = ""  # only the first says what was scored
     if score := mlperf_score(results):
         detail = f"{score.missed} of {score.runs} runs missed the target; one may, and counts as the slowest"
         if score.steps is not None:
             detail = f"{style.number(score.steps)} steps; the mean without the fastest and the slowest run. {detail}"
-        found.append(Headline("MLPerf score", style.duration(score.seconds), detail))
-    return found
+        found.append(Headline("MLPerf score", style.duration(score.seconds), f"({detail})"))
+    if unfinished := len(results) - len(succeeded):
+        notes.append(f"Throughput and quality leave out {style.counted(unfinished, 'unfinished run')}.")
+    return style.pairs(f"Across {style.counted(len(succeeded), 'process')}", {each.name: each for each in found}, notes)

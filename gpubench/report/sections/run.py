@@ -52,7 +52,8 @@ def device_name(result: Result) -> str:
 
 def run_sections(result: Result, *, in_full: bool = False) -> list[Section]:
     """Return all of a run's sections. `in_full` keeps every epoch and class."""
-    sections = [conditions(result), speed(result), *resources(result), *learning_sections(result, in_full=in_full)]
+    sections = [conditions(result), speed(result), resources(result), _gpus(result)]
+    sections += learning_sections(result, in_full=in_full)
     sections += script_sections(result.script) if result.script else []
     return [section for section in sections if section.rows or section.notes]
 
@@ -194,11 +195,11 @@ def _precision(result: Result) -> str:
     )
 
 
-def rate_text(result: Result, examples_per_second: float) -> str:
-    """Format a rate in examples/s, after the same in tokens/s for a language model."""
-    examples = style.measure(examples_per_second, "examples/s")
-    tokens = result.sequence_length
-    return f"{style.measure(examples_per_second * tokens, 'tokens/s')}, {examples}" if tokens else examples
+def _rate_headline(name: str, examples_per_second: float, tokens_per_second: float | None) -> Headline:
+    """Return a rate in examples/s, after the same in tokens/s for a language model."""
+    if not tokens_per_second:
+        return Headline(name, style.number(examples_per_second), "examples/s")
+    return Headline(name, style.number(tokens_per_second), f"tokens/s, {style.number(examples_per_second)} examples/s")
 
 
 def inference_name(result: Result) -> str:
@@ -206,16 +207,10 @@ def inference_name(result: Result) -> str:
     return "Forward pass" if result.data.task == "language" else "Inference"
 
 
-def _rate_headline(name: str, text: str) -> Headline:
-    return Headline(name, *text.split(" ", 1))
-
-
 def _training(result: Result, total: Throughput) -> dict[str, object]:
     """Return the rows on the timed steps. A CPU has no rated peak, so its MFU is not reported as missing."""
-    rate = rate_text(result, total.examples_per_second)
-    if result.script and total.tokens_per_second:
-        rate = f"{style.measure(total.tokens_per_second, 'tokens/s')}, {rate}"
-    rows: dict[str, object] = {"Training": _rate_headline("Training", rate)}
+    rate = _rate_headline("Training", total.examples_per_second, total.tokens_per_second)
+    rows: dict[str, object] = {"Training": rate}
     if total.tokens_per_second_per_gpu not in (None, total.tokens_per_second):
         rows["Each GPU"] = style.measure(total.tokens_per_second_per_gpu, "tokens/s")
     if expected := result.expected:
@@ -247,8 +242,8 @@ def speed(result: Result) -> Section:
     if result.skipped_steps is not None:
         rows["Skipped"] = f"{style.counted(result.skipped_steps, 'step')}, by loss scaling"
     if inference := result.inference:
-        name = inference_name(result)
-        rows[name] = _rate_headline(name, rate_text(result, inference.examples_per_second))
+        name, rate = inference_name(result), inference.examples_per_second
+        rows[name] = _rate_headline(name, rate, rate * (result.sequence_length or 0))
         if result.data.task == "language":
             notes.append("These are forward passes over whole windows of text. Generating text is far slower.")
         rows["Batch latency"] = (
@@ -275,7 +270,7 @@ def _times(result: Result) -> dict[str, str]:
     return {name: style.duration(seconds) for name, seconds in parts.items() if seconds}
 
 
-def resources(result: Result) -> list[Section]:
+def resources(result: Result) -> Section:
     used, peak = result.resources, result.resources.framework_peak_bytes
     heap = used.peak_heap_bytes and f"{style.size(used.peak_heap_bytes)} without mapped files"
     resident = Headline("Peak memory", style.size(used.peak_rss_bytes), _listed("resident", heap))
@@ -292,8 +287,7 @@ def resources(result: Result) -> list[Section]:
     # Energy is measured only on GPUs, so a CPU run does not report it as missing.
     wanted = ("peak_rss_bytes", "cpu_percent", *(["examples_per_joule"] if used.gpus else []))
     missing = {metric: reason for metric, reason in used.unavailable.items() if metric in wanted}
-    host = style.pairs("Resources", rows, _reasons(missing))
-    return [host, _gpus(result)] if used.gpus else [host]
+    return style.pairs("Resources", rows, _reasons(missing))
 
 
 def _reasons(unavailable: dict[str, str], prefix: str = "") -> list[str]:

@@ -15,9 +15,9 @@ def script_sections(script: Script) -> list[Section]:
     return [
         _parts(script),
         _lines(script),
-        _ranks(script),
+        *([_ranks(script)] if len(script.ranks) > 1 else []),
         Section(f"Verdict: {script.verdict}", notes=[script.reason] if script.reason else []),
-        Section("Try", changes, ("Most to gain", "Change"), text_columns=(0, 1)),
+        Section("Try", changes, ("Most to gain", "Change")),
     ]
 
 
@@ -40,7 +40,7 @@ def _lines(script: Script) -> Section:
         for line in script.lines
     ]
     notes = [f"Files are in {root}."] if root else []
-    return Section("Your lines", rows, ("Line", "Function", "Part", "Share"), text_columns=(0, 1, 2), notes=notes)
+    return Section("Your lines", rows, ("Line", "Function", "Part", "Share"), notes)
 
 
 def _during(line: Line) -> str:
@@ -50,8 +50,6 @@ def _during(line: Line) -> str:
 
 
 def _ranks(script: Script) -> Section:
-    if len(script.ranks) < 2:
-        return Section("Ranks")
     parts = [part for part in script.shares if any(rank.shares.get(part, 0) >= 0.005 for rank in script.ranks)]
     rows = [
         (

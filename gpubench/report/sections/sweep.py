@@ -1,6 +1,6 @@
 """Sections for a sweep: one row for each cell, then scaling, real against synthetic data, GPUs and what to use."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from gpubench.analysis.rates import Estimate
 from gpubench.analysis.sweep.cells import CARD, SweepRow, label_of, setup_of
@@ -8,21 +8,15 @@ from gpubench.analysis.sweep.recommendation import Recommendation
 from gpubench.analysis.sweep.scaling import Gap, Scaling
 from gpubench.analysis.sweep.slow_gpus import JudgedGpu
 from gpubench.analysis.sweep.summary import SweepSummary
-from gpubench.metrics import METRICS
 from gpubench.report import style
-from gpubench.report.sections.quality import is_partial
-from gpubench.report.style import MISSING, Headline, Section, counted, duration, number, percent, score, size, span
+from gpubench.report.sections.quality import main_score, main_score_notes
+from gpubench.report.style import MISSING, Headline, Section, counted, duration, number, percent, size, span
 from gpubench.result import Batch, Result
 
 _HELD = {
     "per-replica": "The per-replica batch is held, so the global batch grows with the replicas.",
     "global": "The global batch is held, so each replica's share shrinks.",
     "neither": "Neither the per-replica nor the global batch is held.",
-}
-_TIMES: dict[str, Callable[[Result], float | None]] = {
-    "Start-up": lambda run: run.time.startup_seconds and run.time.startup_seconds + (run.time.warmup_seconds or 0),
-    "Training": lambda run: run.time.train_seconds,
-    "Wall clock": lambda run: run.time.wall_seconds,
 }
 
 
@@ -33,8 +27,7 @@ def sweep_sections(summary: SweepSummary) -> list[Section]:
         _cells(summary),
         *map(_scaling, summary.scaling),
         _gaps(summary.gaps),
-        _card_rates(summary.cards),
-        _card_facts(summary.cards),
+        _cards(summary.cards),
         Section("Failures", reasons),
         Section("Notices", [(notice.code, notice.message) for notice in summary.notices]),
         *map(_recommendation, summary.recommendations),
@@ -51,30 +44,27 @@ def cell_rates(summary: SweepSummary) -> tuple[str, list[tuple[str, Estimate]]]:
 
 
 def _cells(summary: SweepSummary) -> Section:
-    rows = summary.rows
-    repeats = max((len(row.runs) for row in rows), default=0)
-    in_tokens = {bool(row.example.sequence_length) for row in rows if row.rate} == {True}
-    cells = [_cell(row, repeats, in_tokens=in_tokens) for row in rows]
-    return style.table(f"Sweep {summary.group}", cells, notes=list(_legend(rows, repeats)))
+    repeats = max((len(row.runs) for row in summary.rows), default=0)
+    rows = [_cell(row, repeats) for row in summary.rows]
+    return style.table(f"Sweep {summary.group}", rows, _legend(summary.rows, repeats))
 
 
-def _cell(row: SweepRow, repeats: int, *, in_tokens: bool) -> dict[str, str | None]:
+def _cell(row: SweepRow, repeats: int) -> dict[str, str | None]:
     remarks = [counted(len(row.runs), "run")] if 0 < len(row.runs) < repeats else []
     if row.failures:
-        kinds = ", ".join(dict.fromkeys(failure.kind for failure in row.failures))
-        remarks.append(f"{len(row.failures)} failed: {kinds}" if row.runs else kinds)
-    rate, tokens, unmeasured = row.rate, row.example.sequence_length, MISSING if row.status == "ok" else row.status
+        remarks.append(f"{len(row.failures)} failed: {', '.join(dict.fromkeys(each.kind for each in row.failures))}")
+    elif not row.runs:
+        remarks.append(row.status)
     mfu = row.mean_of(lambda run: run.throughput.mfu if run.throughput else None)
     return {
         "Cell": f"{row.label} ({'; '.join(remarks)})" if remarks else row.label,
         "Batch": _batch(row.example.batch),
-        "Examples/s": None if in_tokens else number(rate.value) if rate else unmeasured,
-        "Tokens/s": number(rate.value * tokens) if rate and tokens else unmeasured if in_tokens else None,
-        "Noise": _noise(rate) if rate else "",
-        "Ratio": "base" if row.is_baseline else _ratio(row.ratio) if rate else "",
+        **style.rate_cells(row.rate.value if row.rate else None, row.example.sequence_length),
+        "Noise": _noise(row.rate) if row.rate else "",
+        "Ratio": "base" if row.is_baseline else _ratio(row.ratio) if row.rate else "",
         "MFU": None if mfu is None else percent(mfu),
-        "Memory": size(row.peak_bytes) if rate else "",
-        "Quality": score(row.quality) + ("*" if _is_partial(row) else "") if row.metric else None,
+        "Memory": size(row.peak_bytes) if row.rate else "",
+        "Quality": main_score(row.example, row.quality),
     }
 
 
@@ -97,115 +87,89 @@ def _ratio(ratio: Estimate | None) -> str:
     return f"{'~' if may_be_noise else ''}{number(ratio.value)}x"
 
 
-def _is_partial(row: SweepRow) -> bool:
-    return any(run.quality and is_partial(run.quality) for run in row.runs)
-
-
-def _legend(rows: Sequence[SweepRow], repeats: int) -> Iterator[str]:
-    runs = [row.example for row in rows if row.rate]
-    if not runs:
-        return
+def _legend(rows: Sequence[SweepRow], repeats: int) -> list[str]:
+    if not (runs := [row.example for row in rows if row.rate]):
+        return []
+    shared = [facts.pop() for facts in ({run.mode for run in runs}, set(map(setup_of, runs))) if len(facts) == 1]
     devices = dict.fromkeys(run.devices.name for run in runs if run.devices)
-    shared = [
-        each for values in ({run.mode for run in runs}, set(map(setup_of, runs))) if len(values) == 1 for each in values
+    return [
+        "; ".join([*shared, *devices]) + ".",
+        "Batch is per replica/global.",
+        f"Noise is the 95% interval across {counted(repeats, 'repeat')}, each a fresh process.",
+        "Ratios are to the base row above; ~ marks one that noise could explain.",
+        "Memory is the peak: the host's on the CPU, else the engine's on the fullest GPU.",
+        *main_score_notes(runs),
     ]
-    yield "; ".join([*shared, *devices]) + "."
-    yield "Batch is per replica/global."
-    if repeats > 1:
-        yield f"Noise is the 95% interval across {repeats} repeats, each a fresh process."
-    else:
-        yield "Noise cannot be told from one repeat."
-    if any(row.ratio for row in rows):
-        yield "Ratios are to the base row above; ~ marks one that noise could explain."
-    yield "Memory is the peak: the host's on the CPU, else the engine's on the fullest GPU."
-    names = {"accuracy": "accuracy", "mean_auc": "mean AUC for multi-label data", "loss": "loss (lower is better)"}
-    if metrics := [text for metric, text in names.items() if any(row.metric == metric for row in rows)]:
-        partial = "; * marks a partial score" if any(map(_is_partial, rows)) else ""
-        yield f"Quality is {', or '.join(metrics)}{partial}."
 
 
 def _recommendation(advice: Recommendation) -> Section:
     title = f"Recommended for {advice.label}" if advice.label else "Recommended"
     values = {
         "Fastest": advice.best.label if advice.best else "none: no cell kept its quality",
-        "Level with it": "; ".join(row.label for row in advice.level),
+        "Level, within the noise": "; ".join(row.label for row in advice.level),
         "Lost quality": "; ".join(row.label for row in advice.worse),
     }
-    if advice.best is None:
-        return style.pairs(title, values)
-    notes = ["Quality was not measured, so this is by speed alone."]
-    if advice.best.metric:
-        metric = METRICS[advice.best.metric].label
-        notes = [f"It is the fastest cell whose {metric} is level with the best, and that passed its gates."]
+    notes = ["It is the fastest cell whose quality is level with the best, and that passed its gates."]
+    if advice.best and not advice.best.metric:
+        notes = ["Quality was not measured, so this is by speed alone."]
     if advice.untested:
         notes.append(f"Without repeats, noise could explain its lead over {counted(len(advice.untested), 'cell')}.")
-    elif advice.level:
-        notes.append("Level means that noise could explain the difference in throughput.")
-    return style.pairs(title, values, notes)
+    return style.pairs(title, values, notes if advice.best else ())
 
 
 def _scaling(scaling: Scaling) -> Section:
     rows = [
-        (
-            label_of({scaling.axis: point.row.cell[scaling.axis]}),
-            _batch(point.row.example.batch),
-            "base" if point is scaling.points[0] else _ratio(point.speed_up),
-            percent(point.efficiency, digits=0),
-            *(duration(point.row.mean_of(seconds)) for seconds in _TIMES.values()),
-        )
+        {
+            "Devices": label_of({scaling.axis: point.row.cell[scaling.axis]}),
+            "Batch": _batch(point.row.example.batch),
+            "Speed-up": "base" if point is scaling.points[0] else _ratio(point.speed_up),
+            "Efficiency": percent(point.efficiency, digits=0),
+            "Start-up": duration(point.row.mean_of(_startup_seconds)),
+            "Training": duration(point.row.mean_of(lambda run: run.time.train_seconds)),
+            "Wall clock": duration(point.row.mean_of(lambda run: run.time.wall_seconds)),
+        }
         for point in scaling.points
     ]
     title = "Overhead of replicas on one CPU" if scaling.shared_cpu else "Scaling"
-    headers = ("Devices", "Batch", "Speed-up", "Efficiency", *_TIMES)
     notes = [_HELD[scaling.held], "Start-up includes the warm-up and any compiling."]
-    return Section(f"{title}: {scaling.label}" if scaling.label else title, rows, headers, notes=notes)
+    return style.table(f"{title}: {scaling.label}" if scaling.label else title, rows, notes)
+
+
+def _startup_seconds(run: Result) -> float | None:
+    return run.time.startup_seconds and run.time.startup_seconds + (run.time.warmup_seconds or 0)
 
 
 def _gaps(gaps: Sequence[Gap]) -> Section:
-    def lost(ratio: float | None) -> str:
-        return percent(None if ratio is None else 1 - ratio, digits=0)
-
     rows = [
-        (
-            label_of(gap.real.cell, ["mode"]) or "train",
-            *(number(row.rate.value if row.rate else None) for row in (gap.real, gap.synthetic)),
-            lost(gap.ratio.value),
-            span(lost(gap.ratio.high), lost(gap.ratio.low)),
-        )
+        {
+            "Cell": label_of(gap.real.cell, ["mode"]) or "train",
+            "Real": number(gap.real.rate.value if gap.real.rate else None),
+            "Synthetic": number(gap.synthetic.rate.value if gap.synthetic.rate else None),
+            "Gap": percent(1 - gap.ratio.value, digits=0),
+            "95% interval": span(gap.ratio.high, gap.ratio.low, lambda ratio: percent(1 - ratio, digits=0)),
+        }
         for gap in gaps
     ]
     note = "The gap is the share of the synthetic throughput that is lost. `gpubench diagnose` says why."
-    headers = ("Cell", "Real", "Synthetic", "Gap", "95% interval")
-    return Section("Real data against synthetic", rows, headers, notes=[note])
+    return style.table("Real data against synthetic", rows, [note])
 
 
-def _card_rates(cards: Sequence[JudgedGpu]) -> Section:
+def _cards(cards: Sequence[JudgedGpu]) -> Section:
+    """Return each card's state and its ratio to its siblings. Its throughput is in the table of cells."""
     rows = [
-        (
-            card.row.label,
-            card.gpu.name,
-            number(card.row.rate.value) if card.row.rate else card.row.status,
-            percent(card.ratio),
-            style.whole(card.peak_temperature_celsius, "°C"),
-            "SLOW" if card.slow else "",
-        )
+        {
+            "Card": card.row.label,
+            "Name": card.gpu.name,
+            "PCIe": f"gen{card.gpu.pcie_generation or '?'} x{card.gpu.pcie_width}" if card.gpu.pcie_width else MISSING,
+            "Limit": style.whole(card.gpu.power_limit_watts, " W"),
+            "Hottest": style.whole(card.peak_temperature_celsius, "°C"),
+            "Of median": percent(card.ratio),
+            "": "SLOW" if card.slow else None,
+        }
         for card in cards
     ]
-    headers = ("Card", "Name", "Examples/s", "Share of median", "Hottest", "")
-    return Section("Cards against the median for their model", rows, headers, text_columns=(0, 1, 5))
-
-
-def _card_facts(cards: Sequence[JudgedGpu]) -> Section:
-    rows = [
-        (
-            uuid,
-            gpu.bus_id or MISSING,
-            f"gen{gpu.pcie_generation} x{gpu.pcie_width}" if gpu.pcie_generation and gpu.pcie_width else MISSING,
-            style.whole(gpu.power_limit_watts, " W"),
-        )
-        for uuid, gpu in {card.row.cell[CARD]: card.gpu for card in cards}.items()
-    ]
-    return Section("Cards", rows, ("UUID", "Bus id", "PCIe", "Limit"), text_columns=(0, 1, 2))
+    notes = {f"{card.row.cell[CARD]} is at bus id {card.gpu.bus_id or MISSING}.": None for card in cards}
+    return style.table("Cards against the median for their model", rows, list(notes))
 
 
 def sweep_headlines(summary: SweepSummary) -> list[Headline]:
@@ -218,6 +182,4 @@ def sweep_headlines(summary: SweepSummary) -> list[Headline]:
         first, last = scaling.points[0], scaling.points[-1]
         detail = f"from {first.row.replicas} to {last.row.replicas} GPUs" + (scaling.label and f", {scaling.label}")
         found.append(Headline("Scaling efficiency", style.percent(last.efficiency, digits=0), detail))
-    runs = sum(len(row.runs) + len(row.failures) for row in summary.rows)
-    failed = sum(len(row.failures) for row in summary.rows)
-    return [*found, Headline("Runs", style.count(runs), f"{failed:,} failed")]
+    return found

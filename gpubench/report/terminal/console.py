@@ -5,7 +5,7 @@ import textwrap
 
 from rich.console import Console
 
-from gpubench.report.style import printable
+from gpubench.report.style import ReportPart, print_line, print_section, printable
 
 _COMMAND = re.compile(r"`[^`]*`")
 
@@ -36,3 +36,17 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(wrapped(stderr(), printable(f"Warning: {message}")))
+
+
+def print_part(console: Console, part: ReportPart) -> None:
+    """Print a part of a report. Its errors and warnings, and a verdict, come last, so that they stay on the screen."""
+    if not part.is_verdict:
+        print_line(console, part.title + "\n", "bold underline")
+    for section in part.sections:
+        print_section(console, section)
+    if not part.is_verdict:
+        print_line(console, part.subtitle, "dim")
+    for severity, line in part.first_problems():
+        print_line(console, wrapped(console, line), "red" if severity == "error" else "yellow")
+    if part.is_verdict:
+        print_line(console, f"{part.title}.", "bold")

@@ -2,19 +2,9 @@
 
 from rich.console import Console
 
-from gpubench.analysis.bottleneck import Diagnosis, Part
+from gpubench.analysis.bottleneck import Diagnosis
 from gpubench.analysis.operation_shares import COMPILED, DENSE, Share, share_of
-from gpubench.report.style import (
-    MISSING,
-    Section,
-    counted,
-    duration,
-    number,
-    percent,
-    print_section,
-    scaled,
-    span,
-)
+from gpubench.report.style import Section, counted, duration, number, percent, print_section, scaled, span, table
 
 _MEASUREMENTS = {
     "input_alone": "Input alone",
@@ -22,19 +12,18 @@ _MEASUREMENTS = {
     "compute_alone": "Compute alone",
     "together": "Together",
 }
+_SETTINGS = ("model", "dataset", "pipeline", "precision", "loss", "optimizer")
 _KINDS_SHOWN = 5
 _MOSTLY = 2 / 3
 
 
 def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
     """Print the measurements, the verdict with its warnings, and the suggested flags."""
-    for section in (_measurements(diagnosis), _step(diagnosis), _flops(diagnosis), _verdict(diagnosis)):
+    sections = [_measurements(diagnosis), _step(diagnosis), _flops(diagnosis), _verdict(diagnosis)]
+    sections.append(_operations(diagnosis.operations or []))
+    sections.append(Section("Try", [(each.flags or "In your code", each.reason) for each in diagnosis.suggestions]))
+    for section in filter(lambda section: section.rows, sections):
         print_section(console, section)
-    if diagnosis.operations:
-        print_section(console, _operations(diagnosis.operations))
-    if diagnosis.suggestions:
-        rows = [(each.flags or "In your code", each.reason) for each in diagnosis.suggestions]
-        print_section(console, Section("Try", rows))
 
 
 def _operations(operations: list[Share]) -> Section:
@@ -52,12 +41,12 @@ def _operations(operations: list[Share]) -> Section:
 
 def _measurements(diagnosis: Diagnosis) -> Section:
     rows = [
-        (
-            label,
-            number(rate.examples_per_second),
-            duration(rate.step_seconds),
-            span(duration(min(rate.rounds)), duration(max(rate.rounds))),
-        )
+        {
+            "": label,
+            "Examples/s": number(rate.examples_per_second),
+            "Step": duration(rate.step_seconds),
+            "Range of rounds": span(min(rate.rounds), max(rate.rounds), duration),
+        }
         for name, label in _MEASUREMENTS.items()
         if (rate := diagnosis.rates.get(name))
     ]
@@ -66,34 +55,25 @@ def _measurements(diagnosis: Diagnosis) -> Section:
         f"{counted(diagnosis.replicas, diagnosis.device_kind.upper() + ' replica')}; batch "
         f"{batch.per_replica:,} per replica, {batch.global_:,} global; {counted(rounds, 'round')}."
     ]
-    if all(name in diagnosis.config for name in ("model", "dataset", "pipeline", "precision")):
-        notes.insert(0, "{model} on {dataset}; {pipeline} pipeline; {precision}.".format_map(diagnosis.config))
-    if all(diagnosis.config.get(name) for name in ("loss", "optimizer")):
-        step = "A step is both passes and the update, with --loss {loss} and --optimizer {optimizer}."
-        notes.append(step.format_map(diagnosis.config))
+    if named := [f"{name} {diagnosis.config[name]}" for name in _SETTINGS if diagnosis.config.get(name)]:
+        notes.insert(0, f"A step is both passes and the update, with {', '.join(named)}.")
     if diagnosis.input_busy_cores is not None:
         notes.append(f"Alone, the input keeps {diagnosis.input_busy_cores:.1f} cores busy.")
-    return Section("Measurements", rows, ("", "Examples/s", "Step", "Range of rounds"), notes=notes)
+    return table("Measurements", rows, notes)
 
 
 def _step(diagnosis: Diagnosis) -> Section:
-    step = diagnosis.step
-    rows = [_part("Compute", step.compute), _part("Waiting for input", step.input_wait)]
-    if diagnosis.replicas > 1:
-        rows.append(_part("Communication", step.communication))
-    return Section(
-        f"One step: {duration(step.seconds)}",
-        rows,
-        ("", "Time", "Share", "90% interval"),
-        notes=["Intervals are across rounds within one process."],
-    )
-
-
-def _part(label: str, part: Part | None) -> tuple[str, ...]:
-    if part is None:
-        return (label, MISSING, MISSING, MISSING)
-    share, low, high = (percent(each, digits=0) for each in (part.share, part.share_low, part.share_high))
-    return (label, duration(part.seconds), share, span(low, high))
+    step, share = diagnosis.step, "{:.0%}".format
+    parts = {"Compute": step.compute, "Waiting for input": step.input_wait, "Communication": step.communication}
+    rows = [
+        (label, duration(part.seconds), percent(part.share, digits=0), span(part.share_low, part.share_high, share))
+        for label, part in parts.items()
+        if part and (label != "Communication" or diagnosis.replicas > 1)
+    ]
+    notes = ["Intervals are across rounds within one process."]
+    if step.communication is None:
+        notes.append("Communication could not be measured apart from compute.")
+    return Section(f"One step: {duration(step.seconds)}", rows, ("", "Time", "Share", "90% interval"), notes)
 
 
 def _flops(diagnosis: Diagnosis) -> Section:

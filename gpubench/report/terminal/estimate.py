@@ -32,7 +32,7 @@ def print_estimates(console: Console, estimates: Estimates) -> None:
     steps = " and ".join(sorted({"compiled" if row.compile else "eager" for row in estimates.cards}))
     notes.append(f"These are estimates from {origin}, for {steps} PyTorch. Nothing here was measured.")
     title = f"Estimate: {estimates.model} on {style.counted(first.gpus, 'card')}"
-    style.print_section(console, style.table(title, rows, (0, 3, 5), notes))
+    style.print_section(console, style.table(title, rows, notes))
 
 
 def _name(row: CardEstimate) -> str:

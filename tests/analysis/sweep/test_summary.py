@@ -188,7 +188,8 @@ def test_a_slow_card_is_named_and_a_smaller_model_is_not():
     ]
     assert codes(results) == ["slow-card", "lone-card"]
     for expected in (
-        "GPU-00000001-aaaa-bbbb-cccc-123456789012  00000000:01:00.0  gen4 x16  400 W",
+        "GPU-00000001-aaaa-bbbb-cccc-123456789012 is at bus id 00000000:01:00.0",
+        "gen4 x16  400 W",
         "71°C",
         "thermal",
     ):
