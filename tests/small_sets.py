@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 
-from gpubench.datasets.small.idx import FILES
+from gpubench.datasets.catalog.mnist import IDX_FILES
 
 BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 
@@ -46,7 +46,7 @@ def idx_bytes(array):
 
 
 def idx_files(arrays, gzipped=True):
-    pairs = zip(FILES, map(idx_bytes, arrays), strict=True)
+    pairs = zip(IDX_FILES, map(idx_bytes, arrays), strict=True)
     return {f"{name}.gz": gzip.compress(data, mtime=0) for name, data in pairs} if gzipped else dict(pairs)
 
 

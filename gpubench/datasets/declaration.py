@@ -45,7 +45,7 @@ class DatasetSpec:
     """The properties of a data set that are known without reading its files."""
 
     title: str
-    credit: str = "custom"
+    credit: str | None = None  # whom a published set's users should credit
     kind: Literal["images", "text", "arrays", "pipeline"] = "images"
     image_size: int = 0  # the default side of the model's input, in pixels
     channels: int = 0  # of the model's input; grey images are repeated to this number on the device

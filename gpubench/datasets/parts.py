@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from typing import TypeVar
 
 from gpubench.datasets.declaration import DataRequest
 from gpubench.errors import DataError, UsageError, first_few
@@ -15,6 +15,8 @@ PART_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 UNSPLIT = "all"  # the part of images that are not split yet
+
+Part = TypeVar("Part")
 
 
 def words_of(name: str) -> list[str]:
@@ -40,8 +42,8 @@ def untrained_notes(learned: set[int], scored: set[int], classes: list[str]) -> 
     return {"untrained-classes": f"{len(unseen):,} class(es) are scored but have no training example: {names}."}
 
 
-def as_splits(parts: Mapping[str, list[Path]]) -> dict[str, list[Path]]:
-    """Return the files by split. If there is no test part, the validation part becomes the test split."""
+def as_splits(parts: Mapping[str, Part]) -> dict[str, Part]:
+    """Return the parts by split. If there is no test part, the validation part becomes the test split."""
     return {"test" if part == "valid" and "test" not in parts else part: parts[part] for part in sorted(parts)}
 
 

@@ -13,6 +13,7 @@ NO_CLASS = ("", "nan", "NaN", "<NA>", "NA", "N/A", "None", "null", "Null", "NULL
 _FEW_CLASSES = 20  # with fewer, numbers count as classes even if some are unused or rare
 
 Reading = Literal["by-type", "classes", "labels", "values", "custom"]
+Targets = tuple[Task, np.ndarray]  # a task without its inputs, and the targets as a split's `labels` hold them
 _READINGS: dict[str | None, Reading] = {
     None: "by-type",
     "cross-entropy": "classes",
@@ -27,10 +28,8 @@ def reading_of(loss: str | None) -> Reading:
     return _READINGS.get(loss, "custom")
 
 
-def task_for_targets(
-    targets: np.ndarray, loss: str | None, source: str, *, complete: bool = True
-) -> tuple[Task, np.ndarray]:
-    """Return the task, without its inputs, and the targets in the form that a split's `labels` take.
+def task_for_targets(targets: np.ndarray, loss: str | None, source: str, *, complete: bool = True) -> Targets:
+    """Return the task that the targets stand for, and the targets in the form that it takes.
 
     `targets` has a row for each example, and `source` names it in errors. `complete` is False for a sample, such
     as one batch, in which some classes may not occur.
@@ -43,6 +42,8 @@ def task_for_targets(
     if targets.dtype.kind in "US" and targets.shape[1:] == (1,) and reading not in ("values", "labels"):
         names, numbers = np.unique(targets[:, 0], return_inverse=True)
         names = np.char.decode(names, "utf-8", "backslashreplace") if names.dtype.kind == "S" else names
+        if absent := sorted(set(names.tolist()).intersection(NO_CLASS)):
+            raise DataError(f"{source} has {absent[0]!r}, which stands for no label. Fill it in, or rename the class.")
         return named_classes(names.tolist(), source), numbers.astype(np.int32)
     if targets.dtype.kind not in "biuf":
         kind = "text" if targets.dtype.kind in "US" else targets.dtype
@@ -65,11 +66,11 @@ def task_for_targets(
         if doubt := _sign_of_classes(targets, complete):
             raise DataError(f"{source} {doubt}. To predict the numbers themselves, use --loss mse.")
         return _regression(targets, source)
-    wanted = {"classes": "a class for each example", "labels": "columns of 0 and 1"}.get(reading)
-    problem = f"--loss {loss} needs {wanted}" if wanted else "they are neither classes nor columns of 0 and 1"
+    wanted = "columns of 0 and 1" if reading == "labels" else "classes"
     raise DataError(
-        f"{source} has {_shape(targets)} from {targets.min():g} to {targets.max():g} for each example, and {problem}. "
-        "To predict the numbers themselves, use --loss mse."
+        f"{source} has {_shape(targets)} from {targets.min():g} to {targets.max():g} for each example, which do not "
+        f"look like {wanted}. To predict the numbers themselves, use --loss mse. If they are classes, give one for "
+        f"each example, count them from 0 (up to {MAX_CLASSES:,} of them), and use --loss cross-entropy."
     )
 
 
@@ -82,20 +83,19 @@ def named_classes(names: list[str], source: str) -> Task:
     return Task(outputs=len(names), class_names=names)
 
 
-def check_finite(values: np.ndarray, source: str, first_row: int = 0, problem: str = "") -> None:
+def check_finite(values: np.ndarray, source: str, first_row: int = 0) -> None:
     """Refuse NaN and infinity, naming the first row that has one."""
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         place = np.unravel_index(np.argmin(finite), values.shape)
-        problem = problem or ("NaN" if np.isnan(values[place]) else "infinity")
+        problem = "NaN" if np.isnan(values[place]) else "infinity or a number too large for float32"
         raise DataError(f"{source} has {problem} in row {first_row + place[0]}. Fill it in, or leave the row out.")
 
 
 def as_float32(values: np.ndarray, source: str, first_row: int = 0) -> np.ndarray:
     """Return the values as float32, all of them finite."""
-    check_finite(values, source, first_row)
     with np.errstate(over="ignore"):
         narrowed = values.astype(np.float32)
-    check_finite(narrowed, source, first_row, "a number too large for float32")
+    check_finite(narrowed, source, first_row)
     return narrowed
 
 
@@ -128,13 +128,11 @@ def _sign_of_classes(values: np.ndarray, complete: bool) -> str:
     )
     if not numbered and not (repeated and len(distinct) <= _FEW_CLASSES):
         return ""
-    fix = (
-        "use --loss cross-entropy" if values.shape[1:] == (1,) and lowest >= 0 else "give one for each example, from 0"
-    )
-    return f"has only whole numbers, from {lowest:g} to {highest:g}, stored as floats. If they are classes, {fix}"
+    span = f"from {lowest:g} to {highest:g}"
+    return f"has only whole numbers, {span}, stored as floats. If they are classes, use --loss cross-entropy"
 
 
-def _regression(targets: np.ndarray, source: str) -> tuple[Task, np.ndarray]:
+def _regression(targets: np.ndarray, source: str) -> Targets:
     if targets.ndim > 2:
         raise DataError(
             f"{source} has {_shape(targets)} for each example, and regression takes one row of them. "
@@ -145,9 +143,7 @@ def _regression(targets: np.ndarray, source: str) -> tuple[Task, np.ndarray]:
     return task, as_float32(targets, source)
 
 
-def _classification(
-    targets: np.ndarray, reading: Reading, source: str, complete: bool
-) -> tuple[Task, np.ndarray] | None:
+def _classification(targets: np.ndarray, reading: Reading, source: str, complete: bool) -> Targets | None:
     """Return the task and labels if the targets are classes or labels, else None."""
     if targets.ndim > 2:
         return None
@@ -175,21 +171,12 @@ def look_like_classes(numbers: np.ndarray) -> bool:
     )
 
 
-def _numbered_classes(
-    numbers: np.ndarray, reading: Reading, source: str, complete: bool
-) -> tuple[Task, np.ndarray] | None:
-    lowest, highest, distinct = int(numbers.min()), int(numbers.max()), len(np.unique(numbers))
-    possible = lowest >= 0 and highest < MAX_CLASSES
-    if possible and (look_like_classes(numbers) or reading == "classes" or not complete):
-        if complete and lowest > 0 and reading != "custom":  # without a 0, the numbers are names and not positions
-            names, positions = np.unique(numbers, return_inverse=True)
-            return named_classes([str(int(name)) for name in names], source), positions.astype(np.int32)
-        count = highest + 1 if complete else max(highest + 1, 2)
-        return named_classes([str(number) for number in range(count)], source), numbers.astype(np.int32)
-    if reading == "custom":
+def _numbered_classes(numbers: np.ndarray, reading: Reading, source: str, complete: bool) -> Targets | None:
+    lowest, highest = int(numbers.min()), int(numbers.max())
+    if lowest < 0 or highest >= MAX_CLASSES or (complete and reading != "classes" and not look_like_classes(numbers)):
         return None
-    insist = ", or use --loss cross-entropy" if possible else f", up to {MAX_CLASSES:,} of them"
-    raise DataError(
-        f"{source} has {distinct:,} different whole numbers from {lowest:,} to {highest:,}, which do not look like "
-        f"classes. To predict the numbers themselves, use --loss mse. If they are classes, count them from 0{insist}."
-    )
+    if complete and lowest > 0 and reading != "custom":  # without a 0, the numbers are names and not positions
+        names, positions = np.unique(numbers, return_inverse=True)
+        return named_classes([str(int(name)) for name in names], source), positions.astype(np.int32)
+    count = highest + 1 if complete else max(highest + 1, 2)
+    return named_classes([str(number) for number in range(count)], source), numbers.astype(np.int32)

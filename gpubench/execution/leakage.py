@@ -17,6 +17,8 @@ from gpubench.storage.arrays import Arrays, load_arrays, save_arrays
 from gpubench.storage.cache.packs import digests_file, read_index
 
 _NONE = np.zeros(0, np.int64)
+_KINDS = {"chestxray": ("patients", "contents"), "arrays": ("rows",)}
+_KINDS |= dict.fromkeys(("text", "shakespeare"), ("passages",))
 _NOUNS = {"patients": "patients", "contents": "images", "rows": "examples", "passages": "sampled passages"}
 _INPUTS = {"rows", "passages"}  # a run may lack these: it is older, or its inputs repeat by chance
 
@@ -86,16 +88,12 @@ def _check_classes(run: Result, dataset: Dataset) -> None:
     """Refuse data in which the model's outputs would mean something else. A custom pipeline names no classes."""
     if dataset.classes == run.data.classes or dataset.user_pipeline:
         return
-    if dataset.task and dataset.task.kind == "language":
-        differing = "".join(sorted(set(dataset.classes) ^ set(run.data.classes)))
-        both = dataset.classes and run.data.classes
-        cause = f"only one of the two texts has {differing[:20]!r}" if both else "only one of the two uses chars"
-        raise UsageError(
-            f"The weights of run {run.id} do not fit: the vocabulary differs, as {cause}. "
-            "Score the run's own text with its own tokenizer."
-        )
     ours, theirs = (first_few(names) or "none" for names in (run.data.classes, dataset.classes))
-    raise UsageError(f"The weights of run {run.id} do not fit: its classes are {ours}; this data's are {theirs}.")
+    cause = f"its classes are {ours}; this data's are {theirs}"
+    if dataset.task and dataset.task.kind == "language":
+        differing = "".join(sorted(set(dataset.classes) ^ set(run.data.classes)))[:20]
+        cause = f"the vocabulary differs, as only one side has {differing!r}. Score the run's own text and tokenizer"
+    raise UsageError(f"The weights of run {run.id} do not fit: {cause}.")
 
 
 def _kinds(dataset: Dataset) -> tuple[str, ...]:
@@ -104,14 +102,8 @@ def _kinds(dataset: Dataset) -> tuple[str, ...]:
     Only the X-rays number their patients alike in every copy; a table's groups mean nothing outside it. Small packed
     sets have fixed splits, and a custom pipeline has no examples on disk.
     """
-    if dataset.name == "chestxray":
-        return ("patients", "contents")
-    if dataset.name == "arrays":
-        return ("rows",)
-    if dataset.name in ("text", "shakespeare"):
-        return ("passages",)
     has_images = dataset.has_files or any(split.shards for split in dataset.splits.values())
-    return ("contents",) if has_images else ()
+    return _KINDS.get(dataset.name, ("contents",) if has_images else ())
 
 
 def _overlap(learned: Arrays, dataset: Dataset, split: str) -> str:

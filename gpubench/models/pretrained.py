@@ -19,7 +19,7 @@ IMAGENET_MODEL = "densenet121"  # the one that --weights imagenet is for
 IMAGENET = RemoteFile(
     name=_DENSENET,
     urls=(f"https://storage.googleapis.com/tensorflow/keras-applications/densenet/{_DENSENET}",),
-    md5="30ee3e1110167f948a6b9946edeeb738",
+    checksums=("30ee3e1110167f948a6b9946edeeb738",),
     size=29_084_464,
 )
 HUB_SHA256 = {  # of the files at `hub.COMMITS`, to verify a mirror's copy

@@ -20,11 +20,18 @@ def write_error(path: Path, error: OSError) -> GpubenchError:
     return UsageError(f"Cannot write {path}: {error.strerror or error}.")
 
 
-def make_folder(path: Path) -> Path:
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn any failure to write into an error that names `path`."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def make_folder(path: Path) -> Path:
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
     return path
 
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from gpubench.storage.atomic import write_error
+from gpubench.storage.atomic import writing
 from gpubench.storage.scrubbing import scrub
 
 _PIPE_BYTES = 1 << 20  # no less than a pipe holds
@@ -16,10 +16,8 @@ class ScrubbedLog:
     """Appends what is written to `pipe` to a file. Give `pipe` to a process, then close it."""
 
     def __init__(self, path: Path) -> None:
-        try:
+        with writing(path):
             self._file = path.open("ab", buffering=0)
-        except OSError as error:
-            raise write_error(path, error) from error
         read_end, write_end = os.pipe()
         os.set_blocking(read_end, False)
         self._source, self.pipe = os.fdopen(read_end, "rb", 0), os.fdopen(write_end, "wb", 0)

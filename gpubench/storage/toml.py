@@ -16,14 +16,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     """Return the file's contents. All keys become lower case, with underscores for dashes and spaces."""
     try:
         text = decode_text(read_limited(path, MAX_BYTES, "settings"))
-    except ValueError as error:
-        raise UsageError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
-    try:
         table: dict[str, Any] = _normalise_keys(tomllib.loads(text + "\n"), path)
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Text needs straight quotes.") from error
-    except RecursionError:
-        raise UsageError(f"{path} nests its lists or tables too deeply to be settings.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. It needs UTF-8, and straight quotes.") from error
     return table
 
 

@@ -58,7 +58,7 @@ def test_either_cifar_archive_is_enough(site):
 def test_a_failed_download_exits_1_and_says_what_to_put_where(tmp_path):
     result = download("--dataset", "mnist", "--mirror", (tmp_path / "none").as_uri(), "--cache-dir", tmp_path)
     assert result.exit_code == 1
-    assert f"Try another --mirror, or put these files in {tmp_path / 'mnist'}" in result.stderr
+    assert f"Try another source with --mirror URL, or put these files in {tmp_path / 'mnist'}" in result.stderr
 
 
 def test_a_custom_copy_is_prepared_untouched_and_nothing_is_fetched(site, tmp_path):
@@ -172,4 +172,12 @@ def test_arrays_show_their_task_and_only_images_make_a_sheet(tmp_path):
 
 def test_flags_for_another_kind_of_data_are_refused(tmp_path):
     assert "--tokenizer is for a text" in download("--dataset", "mnist", "--tokenizer", "chars").stderr
-    assert "shakespeare has none" in download("--dataset", "shakespeare", "--samples", tmp_path / "a.png").stderr
+    (text := tmp_path / "a.txt").write_text("To be, or not.\n" * 10)
+    assert "has none" in download("--dataset", "text", "--data-dir", text, "--samples", tmp_path / "a.png").stderr
+
+
+def test_custom_data_credits_nobody(tmp_path):
+    (text := tmp_path / "a.txt").write_text("To be, or not.\n" * 10)
+    shown = download("--dataset", "text", "--data-dir", text).stdout
+    assert "Fingerprint" in shown and "Credit" not in shown
+    assert json.loads(download("--dataset", "text", "--data-dir", text, "--json").stdout)["data"]["credit"] is None

@@ -81,9 +81,9 @@ def test_one_file_gives_each_loss_its_own_task(tmp_path):
         ({"X_test": X}, "both x_test and X_test"),
         ({"y_train": Y[:7]}, "x_train in .* has 8 rows, and y_train has 7"),
         ({"x_train": np.where(X == 4, np.nan, X)[:8]}, "x_train in .* has NaN in row 5"),
-        ({"y_test": np.array([0, 1, np.inf, 2])}, "y_test in .* has infinity in row 2"),
-        ({"y": np.where(Y == -15, np.nan, Y).astype(str)}, "y_test in .* has NaN or an empty name in row 2"),
-        ({"y": np.array([b"a", b""] * 6)}, "y_train in .* has NaN or an empty name in row 1"),
+        ({"y_test": np.array([0, 1, np.inf, 2])}, "y_test in .* has infinity .* in row 2"),
+        ({"y": np.where(Y == -15, np.nan, Y).astype(str)}, "has 'nan', which stands for no label"),
+        ({"y": np.array([b"a", b""] * 6)}, "has '', which stands for no label"),
         ({"x": X.astype(object)}, "x_train in .* pickled"),
         ({"x": X.astype(str)}, "not real numbers"),
         ({"x_test": X[8:, :2]}, r"x_test are float64 \(2,\)"),
@@ -92,7 +92,7 @@ def test_one_file_gives_each_loss_its_own_task(tmp_path):
         ({"x": np.zeros((12, 3, 8, 8), np.uint8)}, "channels first"),
         ({"x": np.zeros((12, 2, 8, 6), np.uint8)}, "channels first"),
         ({"x": np.zeros((12, 13, 8, 8), np.uint8)}, "channels first"),
-        ({"y": np.array(["a", "None"] * 6)}, "y_train in .* in row 1: 'None'"),
+        ({"y": np.array(["a", "None"] * 6)}, "has 'None', which stands for no label"),
         ({"y_train": np.arange(8) % 3, "y_test": np.arange(4) % 3 + 1}, "Count them alike"),
         ({"x_test": X[:8], "y_test": Y[:8]}, "All 8 training examples are in the test"),
         ({"x": np.full((12, 2), 2**63, np.uint64)}, "too large for int64"),
@@ -109,16 +109,16 @@ def test_a_file_that_is_cut_changed_or_a_folder_is_refused(tmp_path):
     changed = whole.replace(X[5].tobytes(), X[6].tobytes())
     for name, contents in (("cut.npz", whole[:-30]), ("flipped.npz", changed)):
         (tmp_path / name).write_bytes(contents)
-        with pytest.raises(DataError, match=r"is damaged, or is not an \.npz file"):
+        with pytest.raises(DataError, match=r"Cannot read .* as an \.npz file"):
             open_set("arrays", tmp_path / name, tmp_path)
-    with pytest.raises(DataError, match=r"is not a file.*--data-dir \S*cut\.npz"):
+    with pytest.raises(DataError, match=r"is not a file\. Give an \.npz file"):
         open_set("arrays", tmp_path, tmp_path)
 
 
 @pytest.mark.parametrize("limit", ["MAX_EXAMPLES", "MAX_INPUT_BYTES", "MAX_EXAMPLE_BYTES"])
 def test_limits_are_checked_before_any_contents_are_read(load, monkeypatch, limit):
     monkeypatch.setattr(opening, limit, 11)
-    with pytest.raises(DataError, match="the limit is 11"):
+    with pytest.raises(DataError, match=r"the limits are .*\b11 "):
         load(y=Y * np.nan)
 
 
@@ -128,7 +128,8 @@ def test_other_usual_names_give_the_same_data(load, tmp_path, names):
     arrays = {name.format(part): array for part in parts for name, array in zip(names, parts[part], strict=True)}
     np.savez(tmp_path / "named.npz", **arrays)
     assert open_set("arrays", tmp_path / "named.npz", tmp_path).fingerprint == load().fingerprint
-    assert load(train_labels=Y[:8] + 1).fingerprint == load().fingerprint
+    with pytest.raises(DataError, match="has both y_train and train_labels"):
+        load(train_labels=Y[:8] + 1)
 
 
 def test_training_rows_that_are_also_scored_are_left_out(load):

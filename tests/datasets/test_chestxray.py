@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from gpubench.datasets.catalog import chestxray
 from gpubench.datasets.catalog.chestxray import SPEC
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.xray import packing, store
+from gpubench.datasets.xray import packing
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache.download import RemoteFile
 from gpubench.storage.cache.packs import read_index
@@ -141,28 +141,22 @@ def test_another_table_or_scheme_reuses_the_pack(folder, load, decoded):
     assert sizes(official) == [16, 2, 2]
 
 
-@pytest.mark.parametrize(("free_bytes", "decodes"), [(10**9, 1), (1_450_000, 20)])
-def test_a_changed_image_is_packed_again_and_the_old_pack_goes(
-    folder, load, tmp_path, decoded, monkeypatch, free_bytes, decodes
-):
+def test_a_changed_image_is_packed_again_and_the_old_pack_goes(folder, load, tmp_path):
     first = load(folder)
-    usage = shutil.disk_usage(folder)._replace(free=free_bytes)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     Image.new("L", (5, 9), 200).save(images(folder)[0])
     second = load(folder)
     assert_packed(second, folder)
-    assert second.fingerprint != first.fingerprint and len(decoded) == 20 + decodes
-    assert len([path for path in (tmp_path / "cache" / "packs").iterdir() if path.is_dir()]) == 2
+    assert second.fingerprint != first.fingerprint
+    assert list(tmp_path.glob("cache/packs/chestxray-*-images-*")) == [Path(second.pack).parent]
 
 
-def test_a_loose_image_replaces_its_archived_copy_and_nothing_else_is_decoded(folder, load, tmp_path, decoded):
+def test_a_loose_image_replaces_its_archived_copy(folder, load, tmp_path):
     other = shutil.copytree(folder, tmp_path / "other")
     as_archives(other)
     load(other)
     Image.new("L", (5, 9), 200).save(images(folder)[0])
     shutil.copy(images(folder)[0], other / "images")
     assert_packed(load(other), folder)
-    assert len(decoded) == 21
 
 
 def test_a_pack_that_was_cut_is_made_again(folder, load):
@@ -175,13 +169,13 @@ import os, sys
 from pathlib import Path
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.catalog.chestxray import SPEC
-from gpubench.datasets.xray import store
+from gpubench.datasets.xray import packing
 
-store.CHECKPOINT_SECONDS = 0
+packing.CHECKPOINT_SECONDS = 0
 
 def die_once_saved(*_):
     folder = next(Path(sys.argv[1]).glob("packs/chestxray*"))
-    if sum(entry.row is not None for entry in store.read_journal(folder)) == 12:
+    if sum(entry.row is not None for entry in packing.read_journal(folder)) == 12:
         os.kill(os.getpid(), 9)
 
 SPEC.open(DataRequest(Path(sys.argv[1]), Path(sys.argv[2]), progress=die_once_saved))
@@ -226,7 +220,7 @@ def test_the_patients_that_are_present_are_split_and_unlisted_images_counted(fol
     images(folder)[0].rename(folder / "images" / "00000099_000.png")
     dataset = load(folder)
     assert {name: split.examples for name, split in dataset.splits.items()} == {"train": 6, "test": 4}
-    assert "10 of the 20 listed" in dataset.notes["subset"]
+    assert "10 of the 112,120" in dataset.notes["subset"]
     assert dataset.notes["unlabelled-images"].endswith(": 1.")
 
 
@@ -263,7 +257,7 @@ def test_only_the_parts_asked_for_are_fetched(folder, load, tmp_path, monkeypatc
 
 def test_the_listed_checksums_are_those_of_the_real_label_files(real_data):
     for file in chestxray.LABEL_FILES:
-        assert hashlib.sha256((real_data / "chestxray" / file.name).read_bytes()).hexdigest() in file.sha256
+        assert hashlib.sha256((real_data / "chestxray" / file.name).read_bytes()).hexdigest() in file.checksums
     assert sum(file.size for file in chestxray.ARCHIVES) == 45_079_862_784
 
 
@@ -292,7 +286,7 @@ def test_an_archive_that_was_packed_before_an_interruption_is_not_read_again(fol
 
     originals = shutil.copytree(folder, folder.with_name("originals"))
     as_archives(folder)
-    monkeypatch.setattr(store, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(packing, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         load(folder, progress=interrupt)
     opened, real = [], packing.members

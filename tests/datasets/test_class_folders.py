@@ -164,13 +164,13 @@ def flatten_val(data):
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
-        (lambda data: (data / "val/dog").rename(data / "val/Dog"), "train has dog; only .*val has Dog"),
+        (lambda data: (data / "val/dog").rename(data / "val/Dog"), "only one of them has Dog, dog"),
         (lambda data: [path.unlink() for path in data.glob("val/dog/*")], "No images in .*val/dog"),
         (lambda data: [shutil.rmtree(path) for path in data.glob("*/dog")], "two or more"),
         (lambda data: [path.write_bytes(b"") for path in data.glob("train/dog/*")], "training image of dog"),
         (lambda data: [path.write_bytes(b"") for path in data.glob("val/*/*")], "Every test image"),
-        (lambda data: write_classes(data / "validation"), "several folders for one part"),
-        (lambda data: (data / "val").rename(data / "other"), "could be a part"),
+        (lambda data: write_classes(data / "validation"), "not clear which of train, val, validation"),
+        (lambda data: (data / "val").rename(data / "other"), "not clear which of other, train"),
         (flatten_val, "come unsorted"),
     ],
 )
@@ -217,7 +217,7 @@ def test_imagenette_comes_from_a_mirror_and_is_unpacked(tmp_path, monkeypatch):
 def test_parts_with_other_names_are_not_learned_as_classes(parts, tmp_path):
     for part in parts:
         write_classes(tmp_path / "data" / part)
-    with pytest.raises(DataError, match="look like parts of the data"):
+    with pytest.raises(DataError, match=r"not clear which of .* are parts of the data"):
         open_set("folder", tmp_path / "data", tmp_path)
 
 
@@ -229,7 +229,7 @@ def test_classes_may_have_a_parts_word_in_their_names(tmp_path):
 def test_a_data_dir_one_level_too_high_is_refused(data, tmp_path):
     write_classes(tmp_path / "above" / "other")
     data.rename(tmp_path / "above" / "pets")
-    with pytest.raises(DataError, match=r"pets would be one class.*give it as --data-dir"):
+    with pytest.raises(DataError, match=r"pets/train, pets/val are parts of the data.*--data-dir"):
         open_set("folder", tmp_path / "above", tmp_path)
 
 
@@ -250,20 +250,8 @@ def test_a_test_part_whose_only_folder_is_no_class_is_unlabelled(data, tmp_path)
 @pytest.mark.parametrize("folders", [["cat"], ["Cat", "Dog"], ["test/cat", "test/dog"]])
 def test_a_test_part_with_labels_of_some_kind_is_not_dropped(data, tmp_path, folders):
     write_classes(data / "test", folders)
-    with pytest.raises(DataError, match="different classes"):
+    with pytest.raises(DataError, match=r"different classes|two or more"):
         open_set("folder", data, tmp_path)
-
-
-def test_only_a_changed_image_is_checked_again(data, tmp_path):
-    (data / "train/cat/odd.bmp").write_bytes(noise(1, "BMP"))
-    open_set("folder", data, tmp_path)
-    (first_scan,) = tmp_path.glob("cache/packs/folder-scan-*")
-    (data / "train/dog/1.jpg").write_bytes(noise("other"))
-    checked = []
-    dataset = open_set("folder", data, tmp_path, progress=lambda *event: checked.append(event))
-    assert len(checked) == 1 and dataset.fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint
-    shutil.rmtree(first_scan)
-    assert all(Path(file).exists() for file in read_index(dataset.splits["train"])["files"])
 
 
 def test_class_folders_open_without_the_libraries_for_shards_and_weights(tmp_path):

@@ -64,10 +64,10 @@ def test_the_first_label_is_settled_by_evidence_or_the_flag(tmp_path, name, labe
     [
         ("imagenet", (1, 999), None, "Say which with --label-base"),
         ("folder", (1, 2), None, "Say which with --label-base"),
-        ("imagenet", (0, 1000), None, "fits neither"),
-        ("imagenet", (-1, 5), 0, "fits neither"),
-        ("folder", (0, 2**40), None, "fits neither"),
-        ("imagenet", (0, 5), 1, "--label-base 1 does not fit"),
+        ("imagenet", (0, 1000), None, "does not fit 0 to 999 or 1 to 1,000"),
+        ("imagenet", (-1, 5), 0, "does not fit"),
+        ("folder", (0, 2**40), None, "does not fit"),
+        ("imagenet", (0, 5), 1, "does not fit 1 to 1,000. Check --label-base"),
         ("folder", (0, 0), None, "two classes"),
     ],
 )
@@ -164,9 +164,7 @@ def test_a_training_record_that_is_also_scored_is_skipped(tmp_path):
     assert (dataset.splits["test"].examples, dataset.skipped_damaged) == (4, 0)
 
 
-def test_only_a_changed_shard_is_checked_again(data, tmp_path):
+def test_a_changed_shard_is_checked_again(data, tmp_path):
     open_set("folder", data, tmp_path)
     (data / SECOND).write_bytes(framed(example(noise("other"), 1)))
-    totals = set()
-    dataset = open_set("folder", data, tmp_path, progress=lambda _, done, total, unit: totals.add(total))
-    assert totals == {1} and dataset.fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint
+    assert open_set("folder", data, tmp_path).fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from gpubench import datasets
 from gpubench.datasets.catalog.cifar10 import read_batch
+from gpubench.datasets.catalog.mnist import IDX_FILES, read_idx
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.small.idx import FILES, read_idx
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache.packs import read_index
 from gpubench.storage.folders import cache_dir
@@ -99,7 +99,7 @@ def test_changed_files_are_packed_again(tmp_path):
     arrays = mnist_arrays()
     before = opened("mnist", write_files(tmp_path, idx_files(arrays)))
     arrays[3][0] = 9
-    os.utime(write_files(tmp_path, idx_files(arrays)) / f"{FILES[3]}.gz", (1, 1))
+    os.utime(write_files(tmp_path, idx_files(arrays)) / f"{IDX_FILES[3]}.gz", (1, 1))
     assert opened("mnist", tmp_path).fingerprint != before.fingerprint
 
 
@@ -116,15 +116,15 @@ def test_changed_files_are_packed_again(tmp_path):
         (1, idx_bytes(np.full(48, 10, np.uint8)), "label 10, outside 0 to 9"),
         (1, idx_bytes(np.zeros(47, np.uint8)), "47 labels for 48 images"),
         (2, idx_bytes(np.zeros((0, 28, 28), np.uint8)), "holds 0 examples"),
-        (3, None, "beside the other idx files"),
+        (3, None, "looked for all of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_idx_file_is_named(tmp_path, file, contents, message):
-    files = idx_files(mnist_arrays(), gzipped=False) | {FILES[file]: contents}
+    files = idx_files(mnist_arrays(), gzipped=False) | {IDX_FILES[file]: contents}
     with pytest.raises(DataError, match=message) as caught:
         opened("mnist", write_files(tmp_path, {name: data for name, data in files.items() if data}))
-    assert FILES[file] in str(caught.value)
+    assert IDX_FILES[file] in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_real_mnist_is_whole_and_is_never_taken_for_fashion_mnist(real_data, tmp
     assert (sizes(dataset), dataset.subset, dataset.notes) == ([55_000, 5_000, 10_000], False, {})
     assert part(dataset, "valid")[1][:5].tolist() == [5, 0, 4, 1, 9]
     mixed = write_files(tmp_path, idx_files(mnist_arrays(test=10_000)))
-    shutil.copyfile(real_data / "mnist" / f"{FILES[3]}.gz", mixed / f"{FILES[3]}.gz")
+    shutil.copyfile(real_data / "mnist" / f"{IDX_FILES[3]}.gz", mixed / f"{IDX_FILES[3]}.gz")
     for folder in (real_data / "mnist", mixed):
         with pytest.raises(DataError, match="belongs to mnist, not fashion-mnist"):
             opened("fashion-mnist", folder)

@@ -115,29 +115,32 @@ def test_without_a_split_column_whole_groups_are_drawn(load):
         (CLEAN.replace("p/2", "q/2"), r"row 4: The image \S*q/2.jpg is missing.*relative to the table"),
         (CLEAN.replace("train,b", "train,c"), "row 5: group 'c' is in two splits: test here, and train in row 4"),
         (CLEAN.replace("p/2", "./p/0"), "row 4: .* is in row 2 too"),
-        (CLEAN.replace("robin,test", ",test"), "row 5: the cell under 'label' is empty"),
-        (CLEAN.replace("p/0.jpg", ""), "row 2: the cell under 'file' is empty"),
-        (CLEAN.replace("robin,test", "#N/A,test"), "row 5: the cell under 'label' is '#N/A'"),
-        (CLEAN.replace("train,b", "train,#REF!"), "row 4: the cell under 'group' is '#REF!'"),
+        (CLEAN.replace("robin,test", ",test"), "row 5: '' under 'label' is empty"),
+        (CLEAN.replace("p/0.jpg", ""), "row 2: '' under 'file' is empty"),
+        (CLEAN.replace("robin,test", "#N/A,test"), "row 5: '#N/A' under 'label' is empty or stands for no value"),
+        (CLEAN.replace("train,b", "train,#REF!"), "row 4: '#REF!' under 'group' is empty or stands for no value"),
         (CLEAN.replace("train,b", "train,\uff23"), "row 5: group 'c' is in two splits"),
         (CLEAN.replace("robin,test", "robin\x1b,test"), "row 5: .* has a control character"),
-        (table("price", [900, "1.250"], ";"), "row 3: the point in '1.250' .* thousands or decimals"),
+        (table("price", [900, "1.250"], ";"), "row 3: '1.250' under 'price' has a mark .* thousands or decimals"),
         (table("wet,dark,cold", ["1,0,1", "1,1,maybe"]), "row 3: 'maybe' under 'cold'"),
-        (table("wet,dark,cold", ["1,0,", "1,1,"]), "row 2: the cell under 'cold' is empty"),
+        (table("wet,dark,cold", ["1,0,", "1,1,"]), "row 2: '' under 'cold' is empty"),
         (table("width,height,bird", ["64,48,wren", "32,48,robin"]), "row 2: 'wren' under 'bird'"),
-        (CLEAN.replace("test", "later"), "row 5: the split is 'later'"),
-        (table("label,Usage", ["a,Training", "b,PublicTest"]), "row 3: the split is 'PublicTest'"),
-        (table("label,partition", ["a,0", "b,2"]), "row 2: the split is '0'"),
+        (CLEAN.replace("test", "later"), "row 5: 'later' under .* is not train, valid or test"),
+        (
+            table("label,Usage", ["a,Training", "b,PublicTest"]),
+            "row 3: 'PublicTest' under .* is not train, valid or test",
+        ),
+        (table("label,partition", ["a,0", "b,2"]), "row 2: '0' under .* is not train, valid or test"),
         (table("score,fold", ["0.5,0", "0.7,1"]), "has folds, under 'fold'"),
         (table("bus,train", ["1,0", "1,1"]), "'train' .* could mark the split, or be a label"),
         (table("label,is_valid,is_test", ["a,0,0", "b,1,1"]), "row 3: it is marked as valid and test"),
         (table("label,old,new", ["a,train,test", "b,test,train"]), "'old', 'new' .* could be the split"),
         (table("label,set,subject_id", ["a,train,7", "b,test,7"]), "group '7' is in two splits"),
-        (table("price", ["1.234", 980]), "row 2: the point in '1.234'"),
-        (table("price", ["1.234", "2.567"], ";"), "row 2: the point in '1.234'"),
+        (table("price", ["1.234", 980]), "row 2: '1.234' under 'price' has a mark"),
+        (table("price", ["1.234", "2.567"], ";"), "row 2: '1.234' under 'price' has a mark"),
         (table("price", ["1 234", "980"]), "row 2: '1 234' under 'price' is not a plain number"),
-        (table("label", ["a", "b", "NA"]), "row 4: 'NA' stands for no label"),
-        (table("label", ["a", "null", "b"]), "row 3: 'null' stands for no label"),
+        (table("label", ["a", "b", "NA"]), "row 4: 'NA' under 'label' stands for no label"),
+        (table("label", ["a", "null", "b"]), "row 3: 'null' under 'label' stands for no label"),
         (table("label", ["a", "A", "b"]), "'a' and 'A', which could be one class"),
         (table("edema,mass", ["1.0,-1.0", "0.0,1.0"]), "-1 among columns of 0 and 1"),
         (table("tags", ["clear forest", "clear forest road", "haze forest"]), "could list several labels"),
@@ -148,13 +151,13 @@ def test_without_a_split_column_whole_groups_are_drawn(load):
         (CLEAN.replace("robin", "wren"), "only the class 'wren'"),
         (CLEAN.partition("\n")[2], "no header row"),
         ("file,label\n", "no header row followed by rows"),
-        (table("split", ["train", "test"]), "no label column"),
-        (table("age", [1.5, "NaN", 2]), "row 3: the cell under 'age' is 'NaN'"),
+        (table("split", ["train", "test"]), "has 0 label columns"),
+        (table("age", [1.5, "NaN", 2]), "row 3: 'NaN' under 'age' is empty or stands for no value"),
         (table("price", ["$5", "$7"]), r"row 2: '\$5' under 'price'"),
-        (table("price", ["1,250", "3"], ";"), "row 2: the comma in '1,250' .* thousands or decimals"),
+        (table("price", ["1,250", "3"], ";"), "row 2: '1,250' under 'price' has a mark .* thousands or decimals"),
         (table("price", [900, 75]), "--loss mse"),
         (table("mask", ["a.png", "b.png", "c.png"]), "differs in every row"),
-        (table("label,group", ["a,1", "b,1"]), "no two groups"),
+        (table("label,group", ["a,1", "b,1"]), "needs two groups"),
     ],
 )
 def test_a_bad_table_is_refused_by_name(load, text, message):
@@ -164,7 +167,7 @@ def test_a_bad_table_is_refused_by_name(load, text, message):
 
 def test_damaged_and_missing_images_can_be_left_out_as_copies_are(load, tmp_path):
     (tmp_path / "p/0.jpg").write_bytes(b"no image")
-    with pytest.raises(DataError, match=r"Row 2: The image \S*0.jpg is damaged"):
+    with pytest.raises(DataError, match=r"The image \S*0.jpg is damaged"):
         load(CLEAN)
     (tmp_path / "p/2.jpg").unlink()
     (tmp_path / "p/3.jpg").write_bytes(noise(5))
@@ -254,7 +257,8 @@ def test_ids_are_found_in_the_folders_beside_the_table(tmp_path, ending):
     images = [f"{part}_images/{n}.png" for part in ("train", "test") for n in range(3)]
     text = ",diagnosis,id_code\n" + "".join(f"{row},{row % 2},{2 - row}{ending}\n" for row in range(3))
     listing = listing_of(tmp_path, text, *images, "other/train.csv", "other/images/2.png")
-    assert (listing.names, listing.labels) == (images[2::-1], [("diagnosis", ["0", "1", "0"])])
+    (labels,) = listing.labels
+    assert (listing.names, labels.title, labels.cells) == (images[2::-1], "diagnosis", ["0", "1", "0"])
     with pytest.raises(DataError, match=r"could be any of masks/2\.png, train_images/2\.png"):
         listing_of(tmp_path, text, "masks/2.png")
 
@@ -272,7 +276,7 @@ def test_folders_give_the_parts_and_patients_that_the_columns_lack(tmp_path):
 
 def test_a_long_table_without_its_images_is_refused_before_its_end_is_read(load):
     text = "file,label\n" + "".join(f"q/x{n}.jpg,{n % 2}\n" for n in range(2000)) + "too,many,cells"
-    with pytest.raises(DataError, match=r"row 2: The image \S*x0.jpg is missing. So are those of all the first 1,000"):
+    with pytest.raises(DataError, match=r"row 2: The image \S*x0.jpg is missing."):
         load(text)
 
 

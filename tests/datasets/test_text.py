@@ -201,6 +201,7 @@ def test_a_link_back_to_the_folder_reads_no_file_twice(tmp_path):
         {"train": ["corpus.txt"], "test": ["test.txt"]},
         {"train": ["data/a.txt", "data/b.txt"], "test": ["data/dev.txt"]},
         {"train": ["corpus.txt"], "test": ["corpus_test.txt"]},
+        {"train": ["wiki.txt"], "test": ["test_wiki.txt"]},
         {"train": ["Dracula.txt", "The Acid Test.txt", "The Night Train.txt", "the_last_train.txt"]},
         {"train": ["train_01.txt"], "valid": ["dev.txt"], "test": ["ptb.test.txt"]},
         {"train": ["TinyStories-train.txt"], "test": ["TinyStories-valid.txt"]},

@@ -32,7 +32,7 @@ def touch(root, *names):
     ],
 )
 def test_an_image_set_names_the_format_and_what_to_make_of_it(tmp_path, name, files, says):
-    with pytest.raises(DataError, match=rf"{says}.*which are not read.*a folder of images for each class"):
+    with pytest.raises(DataError, match=rf"(?=.*{says}.*which are not read).*([Cc]lass folder|CLASS/|each class)"):
         open_set(name, touch(tmp_path / "data", *files), tmp_path)
 
 
@@ -67,13 +67,17 @@ def test_x_rays_as_dicom_are_named(tmp_path):
     data = write_planted_xrays(tmp_path / "data", patients=2, size=8)
     for path in list(data.glob("images/*")):
         path.rename(path.with_suffix(".dcm"))
-    with pytest.raises(DataError, match=rf"{TABLE}.*DICOM.*Convert them to PNG"):
+    with pytest.raises(DataError, match=rf"{TABLE}.*as PNG.*DICOM.*convert them"):
         open_set("chestxray", data, tmp_path)
 
 
 def test_a_part_that_is_still_packed_is_noted_until_it_is_unpacked(tmp_path):
     write_classes(tmp_path / "data/train")
     data = touch(tmp_path / "data", "train.zip", "val.zip", "test.csv")
-    assert open_set("folder", data, tmp_path).notes["unread-files"].startswith("Left out val.zip (zip archives) in")
+    assert (
+        open_set("folder", data, tmp_path)
+        .notes["unread-files"]
+        .startswith("Left out val.zip (zip, 7z or RAR archives) in")
+    )
     write_classes(data / "val")
     assert "unread-files" not in open_set("folder", data, tmp_path).notes

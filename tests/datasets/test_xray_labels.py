@@ -79,7 +79,7 @@ def test_a_resaved_table_reads_as_the_clean_one(read, saved):
         (CLEAN.replace("Follow-up #", "finding_labels"), "2 columns called"),
         (CLEAN.splitlines()[0], "no rows"),
         ("<html>", "no header row .* starts with '<html>'"),
-        ("PK\x03\x04", "Save the table as CSV"),
+        (gzip.compress(CLEAN.encode())[4:], "Save the table as UTF-8 CSV"),
         ("\n" * (tables.MAX_ROWS + 200), "over 1,000,000 rows"),
     ],
     ids=lambda value: repr(value[-24:]),

@@ -28,10 +28,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     [
         (b"steps = 1\nmodel = cnn\n", r"mine\.toml.*line 2.*quotes"),
         (b"steps = 1\nmodel = [1,", r"mine\.toml.*end of document"),
-        (bytes(range(256)), r"mine\.toml.*Save it as UTF-8"),
+        (bytes(range(256)), r"mine\.toml.*needs UTF-8"),
         (b"[a]\nbatch-size = 1\nbatch_size = 2", "'batch-size' and 'batch_size' are the same key"),
         (b"#" * (MAX_BYTES + 1), "1.0 MB, which is the limit for settings"),
-        (b"a = " + b"[" * 5000 + b"]" * 5000, "too deeply"),
+        (b"a = " + b"[" * 5000 + b"]" * 5000, "recursion depth"),
         ("steps =\u00a01".encode(), "line 1, column 8"),
         (b"```toml\nsteps = 1\n```", "line 1, column 1"),
     ],

@@ -10,9 +10,9 @@ import click
 from gpubench import datasets
 from gpubench.cli.flags import given
 from gpubench.config import check_setting
+from gpubench.datasets.catalog.text import token_counts
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.samples import samples as choose_samples
-from gpubench.datasets.text.open import token_counts
 from gpubench.errors import UsageError
 from gpubench.models.pretrained import fetch_weights
 from gpubench.report.style import count, print_line
@@ -20,7 +20,6 @@ from gpubench.report.terminal.console import stdout, warn
 from gpubench.report.terminal.progress import ProgressDisplay
 from gpubench.storage import folders
 from gpubench.storage.atomic import make_folder
-from gpubench.storage.cache.download import check_mirror
 
 FORMAT = 1
 
@@ -35,16 +34,15 @@ def download(
     if "tokenizer" in checked and not (dataset and datasets.spec(dataset).kind == "text"):
         raise UsageError("--tokenizer is for a text. Leave it out, or use --dataset shakespeare or text.")
     cache = folders.cache_dir(cache_dir)
-    mirrors, archives = tuple(map(check_mirror, mirrors)), _parse_parts(parts)
+    archives = _parse_parts(parts)
     summary: dict[str, Any] = {"format": FORMAT, "data": None, "samples": None, "weights": None}
     with ProgressDisplay("Download", quiet) as display:
         progress = display.on_files
         if weights:  # first, to report a wrong name before a long download
             summary["weights"] = str(fetch_weights(weights, model, cache, mirrors, progress))
         if dataset:
-            local_copy = _local_copy(
-                data_dir, wants_fetch=bool(parts or (mirrors and not weights and "tokenizer" not in checked))
-            )
+            wants_fetch = bool(parts or (mirrors and not weights and "tokenizer" not in checked))
+            local_copy = _local_copy(data_dir, wants_fetch)
             request = DataRequest(cache, local_copy, mirrors=mirrors, parts=archives, progress=progress, **checked)
             summary |= _prepare(dataset, request, samples)
     for warning in summary["data"]["warnings"] if dataset else ():
@@ -62,8 +60,6 @@ def _check_flags(dataset: str | None, weights: str | None, parts: str | None, sa
         datasets.spec(dataset)  # report a misspelt name before any other error
     if parts is not None and dataset != "chestxray":
         raise UsageError(f"--parts {parts}: only chestxray comes in parts. Leave it out.")
-    if samples is not None and dataset and datasets.spec(dataset).kind == "text":
-        raise UsageError(f"--samples draws images, and {dataset} has none. Leave it out.")
     if samples is not None:
         sheet = folders.user_path(samples)
         if sheet.suffix.lower() != ".png" or sheet.is_dir():
@@ -125,30 +121,20 @@ def _prepare(name: str, request: DataRequest, samples: str | None) -> dict[str, 
     return {"data": data, "samples": samples}
 
 
-def _size_rows(data: dict[str, Any]) -> dict[str, str]:
-    def by_part(counts: dict[str, int]) -> str:
-        return ", ".join(f"{count(number)} {part}" for part, number in counts.items())
-
-    if "tokens" in data:
-        return {"Tokens": by_part(data["tokens"]), "Vocabulary": count(data["outputs"])}
-    if not data["classes"]:
-        return {"Examples": by_part(data["examples"]), "Outputs": f"{count(data['outputs'])} ({data['task']})"}
-    outputs = "Labels" if data.get("multi_label") else "Classes"
-    return {"Examples": by_part(data["examples"]), outputs: count(len(data["classes"]))}
-
-
 def _print(summary: dict[str, Any]) -> None:
     """Print the summary as plain lines, because a table would wrap the paths."""
     console, rows = stdout(), {}
     if data := summary["data"]:
         print_line(console, f"{data['name']}{' (subset)' if data['subset'] else ''} is ready", "bold")
-        rows = {
-            **_size_rows(data),
-            "Fingerprint": data["fingerprint"],
-            "Source": data["source"],
-            "Prepared": data["prepared"],
-            "Credit": data["credit"],
-        }
-    for label, value in (rows | {"Samples": summary["samples"], "Weights": summary["weights"]}).items():
+        unit = "tokens" if "tokens" in data else "examples"
+        rows[unit] = ", ".join(f"{count(number)} {part}" for part, number in data[unit].items())
+        if unit == "tokens":
+            rows["vocabulary"] = count(data["outputs"])
+        elif data["classes"]:
+            rows["labels" if data.get("multi_label") else "classes"] = count(len(data["classes"]))
+        else:
+            rows["outputs"] = f"{count(data['outputs'])} ({data['task']})"
+        rows |= {key: data[key] for key in ("fingerprint", "source", "prepared", "credit")}
+    for label, value in (rows | {key: summary[key] for key in ("samples", "weights")}).items():
         if value:
-            print_line(console, f"  {label:<13}{value}")
+            print_line(console, f"  {label.capitalize():<13}{value}")

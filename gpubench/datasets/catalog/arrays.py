@@ -17,9 +17,9 @@ from gpubench.datasets.declaration import DataRequest, DatasetSpec
 from gpubench.datasets.formats.npz import StoredArray, list_arrays
 from gpubench.datasets.formats.tables import plain_name
 from gpubench.datasets.image_folders.scanning import digest_of
-from gpubench.datasets.locate import custom_file
+from gpubench.datasets.locate import custom_path
 from gpubench.datasets.parts import PART_NAMES, held_out, untrained_notes, unused_holdout
-from gpubench.datasets.targets import NO_CLASS, as_float32, check_finite, reading_of, task_for_targets
+from gpubench.datasets.targets import as_float32, check_finite, reading_of, task_for_targets
 from gpubench.errors import DataError, first_few
 from gpubench.storage.arrays import write_rows
 from gpubench.storage.cache.packs import cached_dataset, digest_numbers, stamp, write_split
@@ -46,7 +46,7 @@ class _SplitArrays(NamedTuple):
 
 def _open(request: DataRequest) -> Dataset:
     """Return the data set in an .npz file, packing it on first use."""
-    file = custom_file(request, "arrays", ".npz", "an .npz file with x_train, y_train, x_test and y_test")
+    file = custom_path(request, "arrays", "an .npz file with x_train, y_train, x_test and y_test", Path.is_file)
     split = (request.holdout, request.split_seed) if request.holdout else None
     version = stamp([file], _FORMAT, reading_of(request.loss), split)
     build = partial(_build, file=file, request=request)
@@ -56,26 +56,22 @@ def _open(request: DataRequest) -> Dataset:
 def _build(folder: Path, file: Path, request: DataRequest) -> Dataset:
     parts = _find_parts(file)
     example = _packed_as(parts["train"].inputs)
-    _check_limits(file, parts, example)
+    pack_bytes = _checked_size(file, sum(part.examples for part in parts.values()), example)
     task, labels = task_for_targets(_targets(parts), request.loss, f"y in {file}")
     rows, notes = _split_rows(parts, request), dict[str, str]()
     names = np.array([f"{name}-{row:05d}" for name, part in parts.items() for row in range(part.examples)])
     pack, digests = folder / "inputs.npy", np.zeros(len(names), np.int64)
-    require_space(folder, len(names) * _example_bytes(example), "Packing the arrays")
-    try:
-        blocks = _input_blocks(parts, example.dtype, digests, request.progress)
-        _, contents = write_rows(pack, blocks, example.shape, example.dtype)
-        categorical = has_few_values(np.load(pack, mmap_mode="r"))
-        scored = [digests[chosen] for name, chosen in rows.items() if name != "train"]
-        if not (categorical and all(repeat_by_chance(digests[rows["train"]], part) for part in scored)):
-            kept, notes = without_copies({name: chosen.tolist() for name, chosen in rows.items()}, digests.item)
-            rows["train"] = np.array(kept["train"], np.int64)
-        if labels.ndim == 1:
-            learned, tested = (set(labels[rows[name]].tolist()) for name in ("train", "test"))
-            notes |= untrained_notes(learned, tested, task.class_names)
-    except BaseException:
-        pack.unlink(missing_ok=True)
-        raise
+    require_space(folder, pack_bytes, "Packing the arrays")
+    blocks = _input_blocks(parts, example.dtype, digests, request.progress)
+    _, contents = write_rows(pack, blocks, example.shape, example.dtype)
+    categorical = has_few_values(np.load(pack, mmap_mode="r"))
+    scored = [digests[chosen] for name, chosen in rows.items() if name != "train"]
+    if not (categorical and all(repeat_by_chance(digests[rows["train"]], part) for part in scored)):
+        kept, notes = without_copies({name: chosen.tolist() for name, chosen in rows.items()}, digests.item)
+        rows["train"] = np.array(kept["train"], np.int64)
+    if labels.ndim == 1:
+        learned, tested = (set(labels[rows[name]].tolist()) for name in ("train", "test"))
+        notes |= untrained_notes(learned, tested, task.class_names)
     fingerprint = hashlib.sha256(ascii((contents, example.shape, example.dtype, task.class_names)).encode())
     for name, chosen in rows.items():
         fingerprint.update(f"{name} {labels[chosen].shape}".encode() + chosen.tobytes() + labels[chosen].tobytes())
@@ -107,9 +103,6 @@ def _find_parts(file: Path) -> dict[str, _SplitArrays]:
         for noun, (word, part) in itertools.product(nouns, PART_NAMES.items())
         for spelling in (noun + word, word + noun)
     }
-    plain = {plain_name(array.name) for array in arrays}
-    if {"xtrain", "ytrain"} <= plain:  # then an array such as train_labels is something else
-        spellings = {spelling: name for spelling, name in spellings.items() if spelling[0] in "xy"}
     found: dict[str, StoredArray] = {}
     for array in arrays:
         name = spellings.get(plain_name(array.name))
@@ -175,45 +168,26 @@ def _has_channels_first(first: int, middle: int, last: int) -> bool:
     return first in _CHANNELS or first != middle == last or first <= min(_MOST_BANDS, middle - 1, last - 1)
 
 
-def _example_bytes(example: ArraySpec) -> int:
-    return math.prod(example.shape) * np.dtype(example.dtype).itemsize
-
-
-def _check_limits(file: Path, parts: dict[str, _SplitArrays], example: ArraySpec) -> None:
-    examples, each = sum(part.examples for part in parts.values()), _example_bytes(example)
-    if examples > MAX_EXAMPLES:
-        raise DataError(f"{file} has {examples:,} examples; the limit is {MAX_EXAMPLES:,}. Save fewer.")
-    for what, size, limit in (
-        ("an example", each, MAX_EXAMPLE_BYTES),
-        ("all examples", examples * each, MAX_INPUT_BYTES),
-    ):
-        if size > limit:
-            raise DataError(
-                f"In {file}, the inputs of {what} take {readable_size(size)} as {example.dtype}; the limit is "
-                f"{readable_size(limit)}. Save less, or feed them with --dataset FILE.py:function."
-            )
+def _checked_size(file: Path, examples: int, example: ArraySpec) -> int:
+    """Return the bytes that the packed inputs take, which must be within the limits."""
+    example_bytes = math.prod(example.shape) * np.dtype(example.dtype).itemsize
+    if examples > MAX_EXAMPLES or example_bytes > MAX_EXAMPLE_BYTES or examples * example_bytes > MAX_INPUT_BYTES:
+        raise DataError(
+            f"{file} has {examples:,} examples of {readable_size(example_bytes)} as {example.dtype}; the limits are "
+            f"{MAX_EXAMPLES:,} examples, {readable_size(MAX_EXAMPLE_BYTES)} each and {readable_size(MAX_INPUT_BYTES)} "
+            "in all. Save less, or feed them with --dataset FILE.py:function."
+        )
+    return examples * example_bytes
 
 
 def _targets(parts: dict[str, _SplitArrays]) -> np.ndarray:
     """Return the targets of all parts as one array, so that they all get the same classes."""
     found = []
     for _, array in parts.values():
-        targets = array.whole("of targets", "Save fewer.")
+        targets = array.whole()
         check_finite(targets, str(array))
-        _check_named(targets, array)
         found.append(targets[:, None] if targets.ndim == 1 else targets)
     return np.concatenate(found)
-
-
-def _check_named(targets: np.ndarray, array: StoredArray) -> None:
-    """Refuse class names that stand for none, as a missing value does once it is converted to text."""
-    if targets.dtype.kind in "US":
-        absent = np.isin(targets, np.array(NO_CLASS, targets.dtype.kind)).reshape(len(targets), -1)
-        if len(rows := np.flatnonzero(absent.any(axis=1))):
-            raise DataError(
-                f"{array} has NaN or an empty name in row {rows[0]}: {str(targets[rows[0]])!r}. "
-                "Fill it in, or leave the row out; if it is a class, give it another name."
-            )
 
 
 def _split_rows(parts: dict[str, _SplitArrays], request: DataRequest) -> dict[str, np.ndarray]:

@@ -1,10 +1,29 @@
-"""NIH ChestX-ray14: 112,120 chest X-rays of 30,805 patients, each with any of 14 findings."""
+"""NIH ChestX-ray14: 112,120 chest X-rays of 30,805 patients, each with any of 14 findings.
 
+There are two caches. The pack depends only on the image files. The small split indexes also depend on the label table
+and the split scheme, so changing those does not decode 45 GB again.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest, DatasetSpec
-from gpubench.datasets.xray.dataset import open_xrays
-from gpubench.errors import UsageError
+from gpubench.datasets.image_folders.indexing import damage_notes, duplicate_notes
+from gpubench.datasets.locate import CSV, missing
+from gpubench.datasets.parts import refuse_holdout
+from gpubench.datasets.xray import packing
+from gpubench.datasets.xray.labels import FINDINGS, FULL_IMAGES, NAME, find_table, read_labels
+from gpubench.datasets.xray.splits import list_files, split
+from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache.download import RemoteFile
+from gpubench.storage.cache.packs import cached_dataset, digest_numbers, stamp, write_split
 
+_INDEX_FORMAT = 2
 # For each archive: its id on Box, its size in bytes, and its MD5 from NIH's FAQ.
 _ARCHIVES = (
     ("vfk49d74nhbxq3nqjg0900w5nvkorp5c", 2_008_470_987, "fe8ed0a6961412fddcbb3603c11b3698"),
@@ -21,7 +40,7 @@ _ARCHIVES = (
     ("ioqwiy20ihqwyr8pf4c24eazhh281pbu", 2_914_187_733, "dc9fda1757c2de0032b63347a7d2895c"),
 )
 ARCHIVES = tuple(
-    RemoteFile(f"images_{part:03}.tar.gz", (f"https://nihcc.box.com/shared/static/{box}.gz",), md5=md5, size=size)
+    RemoteFile(f"images_{part:03}.tar.gz", (f"https://nihcc.box.com/shared/static/{box}.gz",), (md5,), size)
     for part, (box, size, md5) in enumerate(_ARCHIVES, start=1)
 )
 
@@ -70,7 +89,82 @@ def _fetch(request: DataRequest) -> None:
         raise UsageError(f"--parts has {wrong[0]}, but chestxray's archives are numbered 1 to {len(ARCHIVES)}.")
     archives = [ARCHIVES[part - 1] for part in request.parts] or ARCHIVES
     for files in (LABEL_FILES, archives):
-        request.download("chestxray", files)
+        request.download(NAME, files)
+
+
+def _open(request: DataRequest) -> Dataset:
+    refuse_holdout(request, NAME)
+    table = find_table(request)
+    lists = list_files(table.parent, request.split_scheme)
+    labels = cache(lambda: read_labels(table))
+    files, archives = packing.find_images(table.parent, labels)
+    if not (files or archives):
+        raise missing(request, NAME, f"the images that {table.name} lists, as PNG, JPEG or images_*.tar.gz", [CSV])
+    family = f"{NAME}-{stamp([], str(table.parent.resolve()))[:8]}"
+    pack = packing.packed(request, f"{family}-images", files, archives, labels)
+    # The journal is part of the key, because the indexes point at one pack and its rows.
+    version = stamp([table, *lists, pack / packing.JOURNAL_FILE], _INDEX_FORMAT, request.skip_damaged)
+    build = partial(_index, pack=pack, labels=labels, lists=lists, request=request)
+    return cached_dataset(request.cache_dir, family, version, build, request.progress)
+
+
+def _index(folder: Path, pack: Path, labels: packing.ReadLabels, lists: list[Path], request: DataRequest) -> Dataset:
+    listed, entries = labels(), sorted(packing.read_journal(pack), key=lambda entry: entry.origin)
+    keys = set(listed.keys)
+    problems = [entry.problem for entry in entries if entry.problem and entry.key in keys]
+    notes = damage_notes(problems, request)
+    images = _by_key(entry for entry in entries if not entry.problem and entry.key in keys)
+    if not images:
+        raise DataError(
+            f"No image that the label table lists, such as {listed.names[0]}, can be used: {len(problems):,} of the "
+            f"{len(entries):,} found are damaged, and the rest have other names. Check that the two belong together."
+        )
+    if unlisted := len({entry.key for entry in entries} - keys):
+        notes["unlabelled-images"] = f"Images left out because the label table lacks them: {unlisted:,}."
+    parts, split_notes = split(listed.take(np.flatnonzero([key in images for key in listed.keys])), lists)
+    has_files = not any(entry.member for entry in images.values())
+    digest, splits = hashlib.sha256(), {}
+    for name, part in parts.items():
+        entries = [images[key] for key in part.keys]
+        digest.update(name.encode() + part.digest() + "".join(entry.digest for entry in entries).encode())
+        splits[name] = write_split(
+            folder,
+            name,
+            labels=part.findings,
+            names=part.names,
+            groups=part.patients,
+            rows=np.array([entry.row for entry in entries]),
+            files=[entry.source for entry in entries] if has_files else None,
+            digests=digest_numbers(entry.digest for entry in entries),
+        )
+    notes |= duplicate_notes({name: [images[key].digest for key in part.keys] for name, part in parts.items()})
+    used = sum(len(part.keys) for part in parts.values())
+    if used < (full := max(FULL_IMAGES, len(listed.keys))):
+        notes["subset"] = f"A subset of {used:,} of the {full:,} X-rays. Its scores do not compare with published ones."
+    return Dataset(
+        name=NAME,
+        fingerprint=digest.hexdigest()[:16],
+        classes=list(FINDINGS),
+        multi_label=True,
+        subset="subset" in notes,
+        splits=splits,
+        pack=str(pack / packing.PIXELS_FILE),
+        has_files=has_files,
+        skipped_damaged=len(problems),
+        notes=split_notes | notes,
+    )
+
+
+def _by_key(entries: Iterable[packing.Entry]) -> dict[str, packing.Entry]:
+    """Return the first entry of each key. Others of that key must be copies of it."""
+    images: dict[str, packing.Entry] = {}
+    for entry in entries:
+        if (first := images.setdefault(entry.key, entry)).digest != entry.digest:
+            raise DataError(
+                f"{first.origin} and {entry.origin} are different images under one name. "
+                "Move one of them, or its folder, out of the data folder."
+            )
+    return images
 
 
 SPEC = DatasetSpec(
@@ -85,6 +179,6 @@ SPEC = DatasetSpec(
     framing="crop",
     pack_shape=(264, 264, 1),
     multi_label=True,
-    open=open_xrays,
+    open=_open,
     fetch=_fetch,
 )

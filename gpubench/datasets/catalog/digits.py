@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from gpubench.dataset_info import Dataset
+from gpubench.datasets import small
 from gpubench.datasets.declaration import DataRequest, DatasetSpec
 from gpubench.datasets.parts import refuse_holdout
-from gpubench.datasets.small import pack
 from gpubench.storage.cache.packs import cached_dataset, stamp
 
 _BOUNDARIES = (0.7, 0.8)  # of each class: train | valid | test
@@ -34,7 +34,7 @@ def _build(folder: Path) -> Dataset:
 
     pixels, labels = load_digits(return_X_y=True)
     examples = {"digit": (pixels.astype(np.uint8).reshape(-1, 8, 8, 1), labels)}
-    return pack.pack(folder, "digits", tuple("0123456789"), examples, _assign_splits(labels), {})
+    return small.pack(folder, "digits", tuple("0123456789"), examples, _assign_splits(labels), {})
 
 
 def _open(request: DataRequest) -> Dataset:

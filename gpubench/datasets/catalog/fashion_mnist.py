@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpubench.datasets.small import idx
+from gpubench.datasets.catalog import mnist
 
 CLASSES = (
     "T-shirt/top",
@@ -16,7 +16,7 @@ CLASSES = (
     "Bag",
     "Ankle boot",
 )
-FILES = idx.remote_files(
+FILES = mnist.remote_files(
     bases=(
         "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -29,10 +29,10 @@ FILES = idx.remote_files(
     ),
 )
 
-SPEC = idx.mnist_like_spec(
+SPEC = mnist.mnist_like_spec(
     title="Fashion-MNIST clothing",
     credit="Zalando SE; Xiao, Rasul and Vollgraf, arXiv:1708.07747. MIT licence.",
     preset="fashion-mnist-cnn",
-    open=partial(idx.open_set, name="fashion-mnist", classes=CLASSES),
+    open=partial(mnist.open_set, name="fashion-mnist", classes=CLASSES),
     fetch=lambda request: request.download("fashion-mnist", FILES),
 )

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from gpubench.datasets.catalog.folder import open_image_set
 from gpubench.datasets.declaration import photograph_spec
-from gpubench.datasets.image_folders.open import ImageSet, open_image_set
+from gpubench.datasets.image_folders.indexing import ImageSet
 
 _EXAMPLES = {"train": 1_281_167, "test": 50_000}
 _SUBFOLDERS = ("ILSVRC2012", "ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from gpubench.datasets.catalog.folder import open_image_set
 from gpubench.datasets.declaration import photograph_spec
-from gpubench.datasets.image_folders.open import ImageSet, open_image_set
+from gpubench.datasets.image_folders.indexing import ImageSet
 from gpubench.storage.cache.download import RemoteFile
 
 CLASSES = {
@@ -31,7 +32,7 @@ _ARCHIVES = tuple(f"{edition}.tgz" for edition in _EDITIONS)
 ARCHIVE = RemoteFile(
     _ARCHIVES[0],
     urls=("https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",),
-    sha256=("569b4497c98db6dd29f335d1f109cf315fe127053cedf69010d047f0188e158c",),
+    checksums=("569b4497c98db6dd29f335d1f109cf315fe127053cedf69010d047f0188e158c",),
     size=341_663_724,
 )
 

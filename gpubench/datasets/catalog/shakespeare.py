@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 from gpubench.dataset_info import Dataset
+from gpubench.datasets.catalog.text import open_text
 from gpubench.datasets.declaration import DataRequest, DatasetSpec
 from gpubench.datasets.locate import candidate_folders, missing
 from gpubench.datasets.text.files import pieces
-from gpubench.datasets.text.open import open_text
 from gpubench.errors import DataError
 from gpubench.storage.cache.download import RemoteFile
 

@@ -13,6 +13,11 @@ from gpubench.errors import DataError
 MAX_PIXELS = 80_000_000  # 240 MB as RGB, on each decoding thread
 # Pillow reads many more formats, some by running external programs. No data set needs them.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
+JPEG_MAGIC = b"\xff\xd8\xff"
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+# Formats that are not read count as images too, so that they are reported instead of ignored.
+_UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", *_UNREAD_SUFFIXES)
 
 # Images that trigger this warning exceed MAX_PIXELS, and are refused below.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -32,15 +37,16 @@ def open_image(source: Path | bytes, name: str) -> Image.Image:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             image = Image.open(file, formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
-                raise _too_large(name, f"{image.width:,} x {image.height:,}")
+                raise Image.DecompressionBombError
             image.load()
             return _eight_bit(image)
     except Image.DecompressionBombError:
-        raise _too_large(name, "too many") from None
+        cause = f"it has too many pixels; the limit is {MAX_PIXELS:,}"
     except UnidentifiedImageError:
-        raise _damaged(name, "it is empty or not an image") from None
+        cause = "it is empty, or is not JPEG, PNG, BMP, GIF, TIFF or WebP"
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:  # Pillow raises all of these
-        raise _damaged(name, getattr(error, "strerror", None) or str(error)) from None
+        cause = getattr(error, "strerror", None) or str(error)
+    raise DamageError(f"The image {name} is damaged or unreadable: {cause}.")
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -52,11 +58,3 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise ValueError("its pixels are floating-point numbers, whose range is unknown")
     image.info.pop("transparency", None)  # alpha is dropped, and a palette's would make Pillow warn
     return image.convert("L" if image.mode in ("1", "LA") else "RGB")
-
-
-def _too_large(name: str, size: str) -> DamageError:
-    return DamageError(f"The image {name} has {size} pixels; the limit is {MAX_PIXELS:,}.")
-
-
-def _damaged(name: str, cause: str) -> DamageError:
-    return DamageError(f"The image {name} is damaged or unreadable: {cause}.")

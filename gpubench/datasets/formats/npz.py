@@ -39,7 +39,7 @@ class StoredArray:
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield consecutive rows. An array in Fortran order has no consecutive rows on disk, so it comes whole."""
         if self.fortran_order:
-            yield self.whole("in Fortran order", "Save np.ascontiguousarray() of it.")
+            yield self.whole()
             return
         row_bytes = self.size_bytes // self.shape[0]
         step = max(_BLOCK_BYTES // row_bytes, 1)
@@ -49,11 +49,10 @@ class StoredArray:
                 rows = min(step, self.shape[0] - first)
                 yield np.frombuffer(member.read(rows * row_bytes), self.dtype).reshape(rows, *self.shape[1:])
 
-    def whole(self, kind: str, advice: str, most_bytes: int = MAX_HELD_BYTES) -> np.ndarray:
-        """Return the array. `kind` and `advice` word the error for one that is too large to hold."""
-        if self.size_bytes > most_bytes:
-            size, limit = readable_size(self.size_bytes), readable_size(most_bytes)
-            raise DataError(f"{self} holds {size}; the limit for an array {kind} is {limit}. {advice}")
+    def whole(self) -> np.ndarray:
+        if self.size_bytes > MAX_HELD_BYTES:
+            size, limit = readable_size(self.size_bytes), readable_size(MAX_HELD_BYTES)
+            raise DataError(f"{self} holds {size}; the limit for targets, and for arrays in Fortran order, is {limit}.")
         with _opened(self.file) as archive, archive.open(f"{self.name}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)
 
@@ -76,10 +75,5 @@ def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(file) as archive:
             yield archive
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror or error}.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError) as error:
-        raise DataError(
-            f"{file} is damaged, or is not an .npz file ({error}). Write it with "
-            "np.savez(FILE, x_train=..., y_train=..., x_test=..., y_test=...)."
-        ) from error
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError) as error:
+        raise DataError(f"Cannot read {file} as an .npz file, such as np.savez writes: {error}.") from error

@@ -21,9 +21,6 @@ MAX_ROWS = 1_000_000
 MAX_BYTES = 200_000_000
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100  # the header must be within this many lines of the start
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 TableRow = tuple[int, list[str]]  # the line's number in the file, and as many trimmed cells as the header has
 
@@ -47,8 +44,6 @@ def row_error(path: Path, line: int, problem: str) -> DataError:
 def read_text(path: Path) -> str:
     """Return the text of a table file, which may be gzipped, with Unix line ends."""
     contents = read_limited(path, MAX_BYTES, "a table")
-    if contents.startswith(_WORKBOOKS):
-        raise DataError(f"{path} is a workbook or a zip file, not text. Save the table as CSV.")
     try:
         text = decode_text(contents).replace("\ufeff", "").rstrip("\x1a")  # byte-order marks, DOS end of file
     except ValueError as error:
@@ -78,11 +73,9 @@ def read_table_by_rows(
     JSON Lines have their titles in each row. `expected` describes a row in errors.
     """
     text = read_text(path)
+    is_json = re.match(r'\s*\{\s*"', text)
     for is_key in key_tests:
-        table = (
-            _json_table(path, text, is_key) if re.match(r'\s*\{\s*"', text) else _above_key(path, text, is_key, titles)
-        )
-        if table:
+        if table := _json_table(path, text, is_key) if is_json else _above_key(path, text, is_key, titles):
             return table, is_key
     raise DataError(f"{path} has no header row followed by rows with {expected}. {_start_of(text)}")
 

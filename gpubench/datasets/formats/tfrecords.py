@@ -82,10 +82,8 @@ def parse_example(record: bytes, name: str) -> tuple[bytes, int]:
     features = {entry.key: entry.feature for entry in entries}
     images = image.bytes_list.value if (image := features.get(IMAGE_KEY.encode())) else []
     labels = label.int64_list.value if (label := features.get(LABEL_KEY.encode())) else []
-    if len(images) != 1:
-        raise DamageError(f"Record {name} has {len(images)} {IMAGE_KEY} values instead of one.")
-    if len(labels) != 1:
-        raise DamageError(f"Record {name} has {len(labels)} whole-number {LABEL_KEY} values instead of one.")
+    if len(images) != 1 or len(labels) != 1:
+        raise DamageError(f"Record {name} does not have one {IMAGE_KEY} and one whole-number {LABEL_KEY}.")
     return images[0], labels[0]
 
 

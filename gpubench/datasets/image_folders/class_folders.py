@@ -1,107 +1,181 @@
-"""Open images stored in one folder per class, and split them by a seed if they are not split yet."""
+"""Open images stored in one folder per class, with or without train, validation and test folders above those."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
+from gpubench.datasets.formats.images import IMAGE_SUFFIXES, JPEG_MAGIC, PNG_MAGIC
 from gpubench.datasets.formats.tables import plain_name
-from gpubench.datasets.formats.unread import unread_advice
-from gpubench.datasets.image_folders import layouts
 from gpubench.datasets.image_folders.indexing import ImageSet, ListedImages, check_parts, index_images
-from gpubench.datasets.image_folders.scanning import scan_files
-from gpubench.datasets.locate import as_text
-from gpubench.datasets.parts import UNSPLIT
+from gpubench.datasets.image_folders.scanning import Findings, open_checked
+from gpubench.datasets.locate import (
+    CSV,
+    as_text,
+    entries,
+    files_below,
+    first_bytes,
+    subfolders,
+    unread_advice,
+    unread_format,
+)
+from gpubench.datasets.parts import PART_NAMES, UNSPLIT, as_splits, parts_named_in
 from gpubench.errors import DataError, first_few
-from gpubench.storage.cache.packs import cached_dataset, stamp
 
-_FORMAT = 3
+_OTHER_MAGIC = re.compile(rb"GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 
 
-def open_class_folders(
-    facts: ImageSet, request: DataRequest, root: Path, parts: dict[str, list[Path]], notes: dict[str, str]
-) -> Dataset:
-    """Check, split and index the images. `parts` gives the class folders of each split, or of UNSPLIT."""
-    classes, class_notes = _classes(facts, next(iter(parts.values())))
-    listed = _list_images(parts, list(classes))
+def open_class_folders(facts: ImageSet, request: DataRequest, root: Path) -> Dataset | None:
+    """Check, split and index the images below `root`. Return None if it has no folders of them."""
+    custom = facts.classes is None  # only custom data is split here; published sets keep their splits
+    if not (parts := _part_folders(root)) and not (custom and subfolders(root)):
+        return None
+    notes = _unread_parts(root, parts) if parts else {}
+    if not parts:
+        _check_parts_are_not_classes(root)
+    parts, names = _labelled_parts(parts or {UNSPLIT: root}, notes)
+    first = next(iter(parts.values()))
+    parts = {UNSPLIT: first} if custom and len(parts) == 1 else parts
+    classes = _classes(facts, first, names, notes)
+    folders = [(part, label, folder / name) for part, folder in parts.items() for label, name in enumerate(classes)]
+    listed = [(part, label, file) for part, label, folder in folders for file in _images_below(folder)]
     split_names, labels, files = map(list, zip(*listed, strict=True))
-    read_scan, scan_stamp = scan_files(request, facts.name, root, files)
 
-    def build(folder: Path) -> Dataset:
-        names = [as_text(file.relative_to(root)) for file in files]
-        scanned = read_scan()
-        checks = [scanned[file][0] for file in files]
-        damage = check_parts(split_names, checks, request)
+    def build(folder: Path, findings: Findings) -> Dataset:
+        names, checks = [as_text(file.relative_to(root)) for file in files], [findings[file][0] for file in files]
         images = ListedImages(list(classes.values()), split_names, names, np.array(labels), checks, files)
+        damage = check_parts(split_names, checks, request)
         _check_every_class_trains(images)
-        return index_images(folder, facts, request, images, damage | notes | class_notes)[0]
+        return index_images(folder, facts, request, images, damage | notes)[0]
 
-    choices = (scan_stamp, root, list(parts), facts, notes, request.split_seed, request.holdout, request.skip_damaged)
-    return cached_dataset(request.cache_dir, facts.name, stamp([], _FORMAT, *choices), build, request.progress)
+    return open_checked(request, facts.name, files, build, (root, list(parts), facts, notes))
 
 
-def _classes(facts: ImageSet, folders: list[Path]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the class names, keyed by folder name and in label order, and any warnings."""
-    place, notes = folders[0].parent, {}
-    classes = {folder.name: as_text(folder.name) for folder in folders}
-    if len(classes) < 2:
-        advice = unread_advice(place, layouts.READ_LAYOUTS)
-        raise DataError(
-            f"{place} has only the class folder {first_few(classes.values())}. Training needs two or more.{advice}"
-        )
-    if facts.readable_names:
-        classes = _readable_names(facts, place, list(classes))
-    elif facts.classes and len(classes) > facts.classes:
-        raise DataError(
-            f"{place} has {len(classes):,} class folders, and {facts.name} has {facts.classes:,} classes. "
-            "For custom classes, use --dataset folder."
-        )
-    elif facts.classes and not all(re.fullmatch(r"n[0-9]{8}", name) for name in classes):
+def _part_folders(root: Path) -> dict[str, Path]:
+    """Return the train, valid and test folders, or an empty dict if such a name is only that of a class."""
+    folders = subfolders(root)
+    named = [folder for folder in folders if folder.name.lower() in PART_NAMES]
+    parts = {PART_NAMES[folder.name.lower()]: folder for folder in named}
+    if len(parts) < len(named):
+        raise _unclear_parts(root, named)
+    others = (file for folder in folders if folder not in named for file in files_below(folder))
+    if len(named) == 1 and any(map(_is_image, others)):
+        if subfolders(named[0]):
+            raise _unclear_parts(root, folders)
+        return {}  # such as bus, car and train
+    return parts
+
+
+def _check_parts_are_not_classes(root: Path) -> None:
+    """Refuse parts that would be read as classes, such as seg_train and seg_test, or pooled inside a class."""
+    inside = {folder: subfolders(folder) for folder in subfolders(root)}
+    by_part = {part: folder for folder, children in inside.items() if children for part in parts_named_in(folder.name)}
+    if "train" in by_part and len(set(by_part.values())) > 1:
+        raise _unclear_parts(root, set(by_part.values()))
+    for children in inside.values():
+        if len({PART_NAMES.get(child.name.lower()) for child in children} - {None}) > 1:
+            raise _unclear_parts(root, children)
+
+
+def _unclear_parts(root: Path, folders: Collection[Path]) -> DataError:
+    names = first_few(sorted(as_text(folder.relative_to(root)) for folder in folders))
+    return DataError(
+        f"In {root}, it is not clear which of {names} are parts of the data, and which are classes. --data-dir must "
+        "hold either the class folders, or at most one each of train, val and test with the class folders in them."
+    )
+
+
+def _unread_parts(root: Path, parts: Collection[str]) -> dict[str, str]:
+    """Return a warning about files such as val.zip, which hold a part that is not among `parts`."""
+    files = [
+        f"{as_text(path.name)} ({kind})"
+        for path in entries(root)
+        if (kind := unread_format(path.name)) not in (None, CSV) and parts_named_in(path.name) - set(parts)
+    ]
+    message = f"Left out {first_few(files)} in {as_text(root)}: such files are not read. Unpack or convert them."
+    return {"unread-files": message} if files else {}
+
+
+def _labelled_parts(parts: dict[str, Path], notes: dict[str, str]) -> tuple[dict[str, Path], list[str]]:
+    """Return each split's folder, and the names of the class folders that they must all have. Add to `notes`."""
+    first = parts.get("train") or parts.get("valid") or next(iter(parts.values()))
+    classes = _class_names(first)
+    if "test" in parts and _is_unlabelled(parts["test"], classes):  # as in competitions, and ImageNet itself
+        notes["unlabelled-test"] = f"{parts.pop('test')} has no class folders, so it is left out."
+    for part, folder in parts.items():
+        if differing := sorted(map(as_text, set(classes) ^ set(_class_names(folder)))):
+            raise DataError(
+                f"{first} and {folder} have different classes: only one of them has {first_few(differing)}. "
+                "Give each the same class folders."
+            )
+        if loose := sum(path.is_file() and _is_image(str(path)) for path in entries(folder)):
+            notes[f"loose-images-{part}"] = f"Left out {loose:,} image(s) in {folder}: they have no class folder."
+    return as_splits(parts), classes
+
+
+def _class_names(part: Path) -> list[str]:
+    if len(names := [folder.name for folder in subfolders(part)]) > 1:
+        return names
+    advice = unread_advice(part, read=[CSV])
+    if any(part.glob("ILSVRC2012_val_*")):
+        advice = " ImageNet's validation images come unsorted, and LOC_val_solution.csv has their classes."
+    raise DataError(
+        f"{part} has {len(names)} class folder(s), and training needs two or more.{advice} "
+        f"Each class needs a folder of its images, as in {part.name}/cat/1.jpg."
+    )
+
+
+def _is_unlabelled(part: Path, classes: list[str]) -> bool:
+    """Return whether a part has no folder, or only one such as test/images: neither a class nor a parent of classes."""
+    folders = subfolders(part)
+    return len(folders) < 2 and not any(each.name in classes for one in folders for each in (one, *subfolders(one)))
+
+
+def _classes(facts: ImageSet, place: Path, names: list[str], notes: dict[str, str]) -> dict[str, str]:
+    """Return the class names, keyed by folder name and in label order. Add to `notes`."""
+    classes = {name: as_text(name) for name in names}
+    if facts.classes is None:
+        return classes
+    if facts.readable_names:  # a folder may be named by either that or its synset
+        by_plain_name = {plain_name(name): name for name in names}
+        classes = {
+            name: readable
+            for synset, readable in facts.readable_names.items()
+            if (name := by_plain_name.get(synset) or by_plain_name.get(plain_name(readable)))
+        }
+    elif not all(re.fullmatch(r"n[0-9]{8}", name) for name in names):
         notes["class-order"] = (
             f"The class folders in {place} are not named by synset, such as n01440764, so their labels "
             "may not be in the order that pretrained weights expect."
         )
-    if facts.classes and len(classes) < facts.classes:
-        notes["fewer-classes"] = (
-            f"{place} has {len(classes):,} of {facts.name}'s {facts.classes:,} classes; the model gets "
-            f"{len(classes):,} outputs."
-        )
-    return classes, notes
-
-
-def _readable_names(facts: ImageSet, place: Path, names: list[str]) -> dict[str, str]:
-    """Map each folder name to its readable class name. A folder may be named by either that or its synset."""
-    by_plain_name = {plain_name(name): name for name in names}
-    classes = {
-        name: readable
-        for synset, readable in facts.readable_names.items()
-        if (name := by_plain_name.get(synset) or by_plain_name.get(plain_name(readable)))
-    }
-    if foreign := [as_text(name) for name in names if name not in classes]:
+    if foreign := [as_text(name) for name in names if name not in classes] or list(classes.values())[facts.classes :]:
         raise DataError(
-            f"{place} has class folders that are not {facts.name}'s: {first_few(foreign)}. "
+            f"{place} has class folders beyond {facts.name}'s {facts.classes:,}: {first_few(foreign)}. "
             "For custom classes, use --dataset folder."
         )
+    if len(classes) < facts.classes:
+        found = f"{len(classes):,} of {facts.name}'s {facts.classes:,} classes"
+        notes["fewer-classes"] = f"{place} has {found}, and the model gets an output for each of those."
     return classes
 
 
-def _list_images(parts: dict[str, list[Path]], class_names: list[str]) -> list[tuple[str, int, Path]]:
-    """Return each image's part, label and file."""
-    images, empty = [], []
-    for part, folders in parts.items():
-        for label, name in enumerate(class_names):
-            folder = folders[0].with_name(name)
-            found = [(part, label, path) for path in layouts.images_below(folder)]
-            images += found
-            if not found:
-                empty.append(folder)
-    if empty:
-        advice = unread_advice(empty[0], layouts.READ_LAYOUTS)
-        advice = advice or " Each folder there is a class: fill it, or move it away."
-        raise DataError(f"No images in {first_few(map(as_text, empty))}.{advice}")
-    return images
+def _images_below(folder: Path) -> list[Path]:
+    """Return a class's images, with those of each subfolder at its name's place among the files."""
+    if images := sorted(filter(_is_image, files_below(folder)), key=lambda file: file.split("/")):
+        return list(map(Path, images))
+    advice = "Each class folder needs images: fill it, or move it away."
+    raise DataError(f"No images in {as_text(folder)}.{unread_advice(folder)} {advice}")
+
+
+def _is_image(file: str) -> bool:
+    """Tell an image by its suffix, so that a damaged one is reported instead of ignored, or else by its first bytes."""
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return True
+    start = first_bytes(Path(file))
+    return start.startswith((JPEG_MAGIC, PNG_MAGIC)) or bool(_OTHER_MAGIC.match(start))
 
 
 def _check_every_class_trains(images: ListedImages) -> None:

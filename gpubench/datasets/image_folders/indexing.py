@@ -154,17 +154,12 @@ def _complete_splits(
     for row, (part, check) in enumerate(zip(images.parts, images.checks, strict=True)):
         if check.digest:
             rows.setdefault(part, []).append(row)
-    too_few = "There are no two {}groups" if images.groups else "No class has two different {}images"
     if UNSPLIT in rows:
         rows = _split_off(rows[UNSPLIT], {"test": 0.2, "valid": 0.1}, request.split_seed, keys)
-        if "test" not in rows:
-            raise DataError(f"{too_few.format('')}, so there are none to test on. Add more.")
     if "valid" in rows:
         return rows, unused_holdout(request)
     if request.holdout and "train" in rows:
         rows = rows | _split_off(rows["train"], {"valid": request.holdout}, request.split_seed, keys)
-        if "valid" not in rows:
-            raise DataError(f"{too_few.format('training ')}, so --holdout has none to take.")
     return rows, {}
 
 
@@ -185,6 +180,11 @@ def _split_off(
             wanted = max(share_of(len(by_label[label]), share), 0 if number else 1)
             for _ in range(min(wanted, len(left) - 1)):
                 moved[left.pop()] = name
+    if not moved:
+        raise DataError(
+            f"There is too little to set a {next(iter(shares))} part aside: that needs two groups, or without groups "
+            "a class with two different images. Add more."
+        )
     splits: dict[str, list[int]] = {}
     for row in rows:
         splits.setdefault(moved.get(keys[row][1], "train"), []).append(row)

@@ -4,11 +4,11 @@ import hashlib
 import io
 import os
 import re
-import shutil
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,24 +16,21 @@ import msgspec
 from msgspec import Struct
 from PIL import Image
 
+from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.formats.images import DamageError, open_image
+from gpubench.datasets.formats.images import JPEG_MAGIC, PNG_MAGIC, DamageError, open_image
 from gpubench.datasets.formats.tfrecords import parse_example, read_records
 from gpubench.datasets.locate import as_text
-from gpubench.storage.atomic import make_folder, replacing, write_bytes
+from gpubench.storage.atomic import replacing, write_bytes
 from gpubench.storage.cache.archives import reading
-from gpubench.storage.cache.packs import cached_folder, newest_pack, stamp
+from gpubench.storage.cache.packs import cached_dataset, cached_folder, stamp
 from gpubench.system.machine import usable_cores
 
 MAX_FILE_BYTES = 500 * 10**6  # a file is held in memory
-JPEG_MAGIC = b"\xff\xd8\xff"
-PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its marker and length
 _PNG_BIT_DEPTH = 24  # its offset in the file
-# Unsupported image formats. They count as images, so that they are reported instead of ignored.
-UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
 _SCAN_FILE = "findings.json"
-_SCAN_FORMAT = 3
+_FORMAT = 6  # of the scan, and of the indexes that are built from it
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")
@@ -49,42 +46,41 @@ class Checked(Struct, frozen=True, array_like=True, gc=False):
     lost: bool = False  # a record at or after damage that ends its shard
 
 
-def scan_files(
-    request: DataRequest, name: str, root: Path, paths: list[Path], *, shards: bool = False
-) -> tuple[Callable[[], dict[Path, list[Checked]]], str]:
-    """Check the images, or `shards`, that are new, changed or damaged since the last scan of `root`.
+Findings = dict[Path, list[Checked]]  # for each image in each file
 
-    Return a function that reads what was found for each image in each file, and the scan's stamp.
+
+def open_checked(
+    request: DataRequest,
+    name: str,
+    paths: list[Path],
+    build: Callable[[Path, Findings], Dataset],
+    choices: object,
+    *,
+    shards: bool = False,
+) -> Dataset:
+    """Check the images, or `shards`, and return the data set that `build(folder, findings)` makes of them.
+
+    The findings are cached on their own, so that another split, or other `choices` of the reader's, decode nothing.
     """
     paths = sorted(paths, key=str)  # as in the stamp, so that another order of the same files finds the same scan
     closed = {path for path in paths if not os.access(path, os.R_OK)}
-    version = stamp((path for path in paths if path not in closed), _SCAN_FORMAT, shards, sorted(closed))
-    name, root_mark = f"{name}-scan", f"root-{stamp([], _SCAN_FORMAT, shards, str(root))}"
-    unit = "shards" if shards else "images"
+    version = stamp((path for path in paths if path not in closed), _FORMAT, shards, sorted(closed))
 
-    def read(folder: Path) -> list[tuple[str, list[Checked]]]:
-        return msgspec.json.decode((folder / _SCAN_FILE).read_bytes(), type=list[tuple[str, list[Checked]]])
+    def scan(folder: Path) -> None:
+        unit, found = "shards" if shards else "images", []
+        check_file = partial(_check_file, copies=folder / "converted")
+        for checks in map(_check_shard, paths) if shards else on_all_cores(check_file, paths):
+            found.append(checks)
+            request.progress(f"Checking {unit}", len(found), len(paths), unit)
+        write_bytes(folder / _SCAN_FILE, msgspec.json.encode(found))
 
-    def fill(folder: Path) -> None:
-        copies, stamps = folder / "converted", {path: "" if path in closed else stamp([path]) for path in paths}
-        last = newest_pack(request.cache_dir, name, root_mark)
-        known = {key: checks for key, checks in (read(last) if last else ()) if all(check.digest for check in checks)}
-        found = {path: [_kept(check, copies) for check in known[key]] for path, key in stamps.items() if key in known}
-        fresh = [path for path in paths if path not in found]
-        checked = map(_check_shard, fresh) if shards else on_all_cores(lambda path: [_check_file(path, copies)], fresh)
-        for done, (path, checks) in enumerate(zip(fresh, checked, strict=True), start=1):
-            found[path] = checks
-            request.progress(f"Checking {unit}", done, len(fresh), unit)
-        write_bytes(folder / _SCAN_FILE, msgspec.json.encode([(stamps[path], found[path]) for path in paths]))
-        (folder / root_mark).touch()
+    def index(folder: Path) -> Dataset:
+        found = msgspec.json.decode((scanned / _SCAN_FILE).read_bytes(), type=list[list[Checked]])
+        return build(folder, dict(zip(paths, found, strict=True)))
 
-    folder = cached_folder(request.cache_dir, name, version, fill, request.progress)
-    return lambda: {path: checks for path, (_, checks) in zip(paths, read(folder), strict=True)}, version
-
-
-def _kept(check: Checked, copies: Path) -> Checked:
-    """Return an earlier scan's finding with its converted image in `copies`, so that that scan may be deleted."""
-    return Checked(check.digest, copy=str(shutil.copy(check.copy, make_folder(copies)))) if check.copy else check
+    scanned = cached_folder(request.cache_dir, f"{name}-scan", version, scan, request.progress)
+    key = stamp([], version, choices, request.split_seed, request.holdout, request.label_base, request.skip_damaged)
+    return cached_dataset(request.cache_dir, name, key, index, request.progress)
 
 
 def on_all_cores(function: Callable[[Item], Found], items: Iterable[Item]) -> Iterator[Found]:
@@ -103,24 +99,22 @@ def on_all_cores(function: Callable[[Item], Found], items: Iterable[Item]) -> It
             yield pending.popleft().result()
 
 
-def _check_file(path: Path, copies: Path) -> Checked:
+def _check_file(path: Path, copies: Path) -> list[Checked]:
     """Check an image file. If TensorFlow would refuse or misread it, write a PNG copy into `copies`."""
     name = as_text(path)
-    if not os.access(path, os.R_OK):
-        return _unusable(name, "cannot be opened: it is a broken link, or reading it is not permitted")
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        return [Checked(problem=f"The image {name} is missing or a broken link, or reading it is not permitted.")]
     with reading(path):  # a failure may be temporary, so it must not be cached as damage
         if path.stat().st_size > MAX_FILE_BYTES:
-            return _unusable(name, f"is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+            return [Checked(problem=f"The image {name} is larger than the limit of {MAX_FILE_BYTES:,} bytes.")]
         data = path.read_bytes()
     try:
         image = _decoded(data, name)
     except DamageError as error:
-        if path.suffix.lower() in UNREAD_SUFFIXES:
-            return _unusable(name, "is not JPEG, PNG, BMP, GIF, TIFF or WebP")
-        return Checked(problem=error.problem)
+        return [Checked(problem=error.problem)]
     digest, native = digest_of(data), _needs_no_conversion(data)
     if native and name == str(path):
-        return Checked(digest)
+        return [Checked(digest)]
     copy = copies / f"{digest}.png"
     if native:  # TensorFlow can decode it, but cannot open a path that is not UTF-8
         write_bytes(copy, data)
@@ -128,7 +122,7 @@ def _check_file(path: Path, copies: Path) -> Checked:
         image.info.clear()  # a CMYK colour profile would be wrong for the converted pixels
         with replacing(copy) as scratch:
             image.save(scratch, "PNG", compress_level=1)
-    return Checked(digest, copy=str(copy))
+    return [Checked(digest, copy=str(copy))]
 
 
 def _check_shard(path: Path) -> list[Checked]:
@@ -143,7 +137,7 @@ def _check_record(path: Path, position: int, record: bytes | str) -> Checked:
     try:
         data, label = parse_example(record, name)
         if not data.startswith((JPEG_MAGIC, PNG_MAGIC)):
-            return _unusable(f"in record {name}", "is neither JPEG nor PNG")
+            return Checked(problem=f"The image in record {name} is neither JPEG nor PNG.")
         _decoded(data, f"in record {name}")
     except DamageError as error:
         return Checked(problem=error.problem)
@@ -152,10 +146,6 @@ def _check_record(path: Path, position: int, record: bytes | str) -> Checked:
 
 def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
-
-
-def _unusable(name: str, cause: str) -> Checked:
-    return Checked(problem=f"The image {name} {cause}.")
 
 
 def _decoded(data: bytes, name: str) -> Image.Image:

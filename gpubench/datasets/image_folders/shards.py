@@ -1,7 +1,9 @@
 """Open ImageNet-style TFRecord shards, and determine whether their labels count from 0 or 1."""
 
 import dataclasses
+import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,49 +12,71 @@ from msgspec.structs import replace
 
 from gpubench.dataset_info import Dataset, Shard
 from gpubench.datasets.declaration import DataRequest
+from gpubench.datasets.formats.tfrecords import masked_crc
 from gpubench.datasets.image_folders.indexing import ImageSet, ListedImages, check_parts, index_images
-from gpubench.datasets.image_folders.layouts import missing_shards
-from gpubench.datasets.image_folders.scanning import Checked, scan_files
-from gpubench.datasets.locate import as_text
-from gpubench.datasets.parts import held_out
+from gpubench.datasets.image_folders.scanning import Findings, open_checked
+from gpubench.datasets.locate import entries, first_bytes, subfolders
+from gpubench.datasets.parts import PART_NAMES, as_splits, held_out
 from gpubench.datasets.targets import MAX_CLASSES
-from gpubench.errors import DataError, first_few
-from gpubench.storage.cache.packs import cached_dataset, stamp
+from gpubench.errors import DataError, check_utf8, first_few
 
-_FORMAT = 3
+_SHARD = re.compile(rf"({'|'.join(PART_NAMES)})([-_][^.]*)?(\.tfrec(?:ords?)?)?", re.IGNORECASE)
+_NUMBERED = re.compile(r"[-_]([0-9]{1,6})-of-([0-9]{1,6})(?:\.\w+)?$")
 
 
-def open_shards(facts: ImageSet, request: DataRequest, parts: dict[str, list[Path]]) -> Dataset:
-    paths = [path for part in parts.values() for path in part]
-    if odd := [as_text(path) for path in paths if as_text(path) != str(path)]:
-        raise DataError(f"The path {odd[0]} is not UTF-8, which TensorFlow needs. Rename it.")
-    absent = [name for part in parts.values() for name in missing_shards(part)]
-    message = f"{len(absent):,} shard(s) are missing from {paths[0].parent}: {first_few(absent)}."
+def open_shards(facts: ImageSet, request: DataRequest, root: Path) -> Dataset | None:
+    """Check and index the shards in `root` or its train, validation and test folders. Return None if there are none."""
+    if not (parts := _shard_files(root)):
+        return None
+    part_of = {path: part for part in parts for path in parts[part]}
+    for path in part_of:
+        check_utf8(str(path))
+    absent = [name for paths in parts.values() for name in _missing_shards(root, paths)]
+    message = f"{len(absent):,} shard(s) are missing from {root}: {first_few(absent)}."
     if absent and not request.skip_damaged:
         raise DataError(f"{message} Copy them there, or continue with --skip-damaged.")
-    notes = {"missing-shards": message} if absent else {}
-    read_scan, scan_stamp = scan_files(request, facts.name, paths[0].parent, paths, shards=True)
+    build = partial(_build, facts, request, part_of, {"missing-shards": message} if absent else {})
+    return open_checked(request, facts.name, list(part_of), build, facts, shards=True)
 
-    def build(folder: Path) -> Dataset:
-        part_of = {path: part for part in parts for path in parts[part]}
-        return _build(folder, facts, request, part_of, read_scan(), notes)
 
-    choices = (scan_stamp, facts, request.split_seed, request.holdout, request.label_base, request.skip_damaged)
-    return cached_dataset(request.cache_dir, facts.name, stamp([], _FORMAT, *choices), build, request.progress)
+def _shard_files(root: Path) -> dict[str, list[Path]]:
+    parts = defaultdict(list)
+    for folder in (root, *(child for child in subfolders(root) if child.name.lower() in PART_NAMES)):
+        for path in entries(folder):
+            if (match := _SHARD.fullmatch(path.name)) and path.is_file() and _is_shard(path):
+                parts[PART_NAMES[match[1].lower()]].append(path)
+    # Beside a numbered series, a file such as "train-00001-of-00008 copy" is not one more shard.
+    numbered = {part: [path for path in paths if _NUMBERED.search(path.name)] for part, paths in parts.items()}
+    return as_splits({part: numbered[part] or parts[part] for part in parts})
+
+
+def _is_shard(path: Path) -> bool:
+    """Tell a shard by its name, so that a damaged one is reported instead of ignored, or else by its first bytes."""
+    if "." in path.name or _NUMBERED.search(path.name) or re.fullmatch(r"[A-Za-z]+-[0-9]+", path.name):
+        return True
+    start = first_bytes(path)
+    return start[8:] == masked_crc(start[:8]).to_bytes(4, "little")
+
+
+def _missing_shards(root: Path, paths: list[Path]) -> list[str]:
+    """Return the names missing from a series such as train-00000-of-01024, which may count from 0 or 1."""
+    matches = [match for path in paths if (match := _NUMBERED.search(path.name))]
+    numbers, totals = {int(match[1]) for match in matches}, {int(match[2]) for match in matches}
+    total = max(totals, default=0)
+    expected = set(range(1, total + 1) if total in numbers else range(total))
+    if len(numbers or {path.name for path in paths}) < len(paths) or numbers - expected or len(totals) > 1:
+        span = f"{paths[0].name} to {paths[-1].name}"
+        raise DataError(f"{root} has several series of shards for one part ({span}), or copies of one. Keep one.")
+    return [_NUMBERED.sub(f"-{n:05}-of-{total:05}", paths[0].name) for n in sorted(expected - numbers)]
 
 
 def _build(
-    folder: Path,
-    facts: ImageSet,
-    request: DataRequest,
-    part_of: dict[Path, str],
-    scanned: dict[Path, list[Checked]],
-    notes: dict[str, str],
+    facts: ImageSet, request: DataRequest, part_of: dict[Path, str], notes: dict[str, str], folder: Path, scan: Findings
 ) -> Dataset:
-    places = [(path, position) for path in part_of for position in range(len(scanned[path]))]
-    checks = [scanned[path][position] for path, position in places]
+    places = [(path, position) for path in part_of for position in range(len(scan[path]))]
+    checks = [scan[path][position] for path, position in places]
     notes = check_parts([part_of[path] for path, _ in places], checks, request) | notes
-    seen = {(check.label, path) for path in part_of for check in scanned[path] if check.digest}
+    seen = {(check.label, path) for path in part_of for check in scan[path] if check.digest}
     base, count, notes["label-base"] = _find_label_base(facts, request, seen)
     if request.holdout and "train" in part_of.values() and "valid" not in part_of.values():
         usable = {path for _, path in seen}
@@ -64,7 +88,7 @@ def _build(
         used = defaultdict(set)
         for path, position in map(places.__getitem__, rows):
             used[path].add(position)
-        counts = {path: sum(not check.lost for check in scanned[path]) for path in used}
+        counts = {path: sum(not check.lost for check in scan[path]) for path in used}
         skipped = {path: sorted(set(range(counts[path])) - used[path]) for path in used}
         return [Shard(path=str(path), records=counts[path], skip=skipped[path]) for path in used]
 
@@ -86,21 +110,19 @@ def _find_label_base(
     (low, low_path), (high, high_path) = min(labels), max(labels)
     most = facts.classes or MAX_CLASSES
     seen = f"Labels run from {low} (in {low_path}) to {high} (in {high_path})"
-    fitting = [base for base in (0, 1) if base <= low and high < base + most]
-    if not fitting:
-        advice = "use --dataset folder" if facts.classes else "number the classes from 0"
+    allowed = (0, 1) if request.label_base is None else (request.label_base,)
+    if not (fitting := [base for base in allowed if base <= low and high < base + most]):
+        ranges = " or ".join(f"{base} to {base + most - 1:,}" for base in allowed)
         raise DataError(
-            f"{seen}, which fits neither 0 to {most - 1:,} nor 1 to {most:,}. Check that all shards count "
-            f"alike; for custom classes, {advice}."
+            f"{seen}, which does not fit {ranges}. Check --label-base, and that all shards count alike. "
+            "Custom classes need --dataset folder."
         )
-    if request.label_base is None and len(fitting) == 2:
+    if len(fitting) == 2:
         raise DataError(
             f"{seen}, so they could count from 0 or from 1. Say which with --label-base 0 or --label-base 1 "
             "(the classic ImageNet shards count from 1)."
         )
-    if request.label_base not in (None, *fitting):
-        raise DataError(f"{seen}, which --label-base {request.label_base} does not fit. Leave the flag out.")
-    base: Literal[0, 1] = 1 if request.label_base == 1 or fitting == [1] else 0
+    base: Literal[0, 1] = 1 if fitting == [1] else 0
     if (count := facts.classes or high + 1 - base) < 2:
         raise DataError(f"Every record has the label {low}. Training needs two classes or more.")
     evidence = f"they run from {low} to {high}" if request.label_base is None else "--label-base says so"

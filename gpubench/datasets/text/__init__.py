@@ -1,1 +1,1 @@
-"""Texts for language models: their files, tokenizers and packed tokens."""
+"""Texts for language models: their files and tokenizers."""

@@ -8,8 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from gpubench.datasets.formats.tables import json_object
-from gpubench.datasets.formats.unread import unread_format
-from gpubench.datasets.locate import as_text, files_below
+from gpubench.datasets.locate import as_text, files_below, unread_format
 from gpubench.datasets.parts import PART_NAMES, as_splits, parts_named_in, words_of
 from gpubench.errors import DataError, first_few
 from gpubench.storage.cache.archives import reading
@@ -35,30 +34,29 @@ def find_parts(source: Path) -> tuple[dict[str, list[Path]], dict[str, str]]:
     if not source.is_dir():
         return {"train": files}, {}
     parts: dict[str, list[Path]] = {}
-    for file, part in zip(files, part_of_each(source, files), strict=True):
-        parts.setdefault(part, []).append(file)
+    part_of = _part_of_each(source, [file for file in files if not _DOCUMENTATION.fullmatch(file.name)])
+    for file in files:
+        parts.setdefault(part_of.get(file, ""), []).append(file)
     unnamed = parts.pop("", [])
-    if "train" not in parts and not (parts and all(map(is_documentation, unnamed))):
+    others = [file for file in unnamed if file in part_of]  # all but documentation
+    if "train" not in parts and (others or not parts):
         return as_splits(parts | {"train": unnamed}), {}
-    left_out = first_few(as_text(file.relative_to(source)) for file in unnamed)
-    if others := [file for file in unnamed if not is_documentation(file)]:
+    left_out = first_few(as_text(file.relative_to(source)) for file in others or unnamed)
+    if others:
         raise DataError(
             f"{source} has a training part, {as_text(parts['train'][0].relative_to(source))}, and also "
-            f"{first_few(as_text(file.relative_to(source)) for file in others)}, which could be of any part. Put each "
-            "file in a folder named train, valid or test, or move it away."
+            f"{left_out}, which could be of any part. Put each file in a folder named train, valid or test."
         )
     message = f"Only the train, valid and test parts of {as_text(source)} are read, and not {left_out}."
     return as_splits(parts), {"unread-files": message} if unnamed else {}
 
 
 def _check_size(source: Path, files: list[Path]) -> None:
-    if len(files) > MAX_FILES:
-        raise DataError(f"{source} holds over {MAX_FILES:,} files, which is the limit for a text. Join some of them.")
     if odd := next((file for file in files if not file.is_file()), None):
         raise DataError(f"{odd} is a broken link, a pipe or a device. A text must be in ordinary files.")
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
-        limit = readable_size(MAX_BYTES)
-        raise DataError(f"{source} holds {readable_size(size)}; the limit for a text is {limit}. Give a part of it.")
+    if len(files) > MAX_FILES or sum(file.stat().st_size for file in files) > MAX_BYTES:
+        limit = f"{readable_size(MAX_BYTES)} in {MAX_FILES:,} files"
+        raise DataError(f"{source} holds too much: the limit for a text is {limit}. Give a part of it, or join files.")
 
 
 def pieces(files: Sequence[Path], start: int = 0, stop: int | None = None) -> Iterator[str]:
@@ -120,61 +118,50 @@ def _decoded(path: Path) -> Iterator[str]:
     with reading(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         while piece := file.read(PIECE_CHARACTERS):
             if found := _NOT_TEXT.search(piece):
-                raise _not_text(path, line + piece.count("\n", 0, found.start()), ord(found.group()) & 0xFF)
+                line += piece.count("\n", 0, found.start())
+                raise DataError(
+                    f"{path} is not UTF-8 text: line {line:,} has the byte {ord(found[0]) & 0xFF:#04x}. Convert it "
+                    f"from {unread_format(path.name) or 'its format or encoding'} to plain UTF-8, or move it away."
+                )
             line += piece.count("\n")
             yield piece
 
 
-def _not_text(path: Path, line: int, byte: int) -> DataError:
-    if kind := unread_format(path.name):
-        return DataError(f"{path} is not UTF-8 text, and {kind} are not read as text. Convert it, or move it away.")
-    return DataError(
-        f"{path} is not UTF-8 text: line {line:,} has the byte {byte:#04x}. It may be binary, compressed, or in an "
-        "encoding such as UTF-16 or Windows-1252. Save it as plain UTF-8, or move it away."
-    )
-
-
-def is_documentation(file: Path) -> bool:
-    return bool(_DOCUMENTATION.fullmatch(file.name))
-
-
-def part_of_each(source: Path, files: list[Path]) -> list[str]:
+def _part_of_each(source: Path, files: list[Path]) -> dict[Path, str]:
     """Return each file's part by its name, or "": wiki.test.raw is the test part, and The Night Train.txt a book."""
-    texts = [file for file in files if not is_documentation(file)]
-    root = Path(os.path.commonpath([file.parent for file in texts] or [source]))  # as with data/train.jsonl
-    whole = next(filter(None, map(_plain_part, root.relative_to(source).parts)), "")
-    steps = {file: file.relative_to(root).parts for file in texts}
-    parts = {file: whole or next(filter(None, map(_plain_part, steps[file])), "") for file in texts}
-    if not all(parts.values()):  # then a test folder deep among the files, as source code has, is no part
-        by_name = _parts_of_names(source, {each[0] for each in steps.values()})
-        parts = {file: by_name[steps[file][0]] for file in texts}
-    return [parts.get(file, "") for file in files]
-
-
-def _plain_part(name: str) -> str:
-    """Return the part that a name, or a piece between its dots, gives with no other word: train_01, ptb.valid."""
-    stretches = ([word for word in words_of(stretch) if word not in _FILLERS] for stretch in name.split("."))
-    parts = {PART_NAMES[words[0]] for words in stretches if len(words) == 1 and words[0] in PART_NAMES}
-    return parts.pop() if len(parts) == 1 else ""
+    parts = {file: _plain_part(str(file.relative_to(source))) for file in files}
+    if all(parts.values()):
+        return parts
+    # Only the first names that differ count now: a test folder deep among the files, as source code has, is no part.
+    root = os.path.commonpath([file.parent for file in files])
+    names = {file: file.relative_to(root).parts[0] for file in files}
+    by_name = _parts_of_names(source, set(names.values()))
+    return {file: by_name[name] for file, name in names.items()}
 
 
 def _parts_of_names(source: Path, names: set[str]) -> dict[str, str]:
     """Return each name's part. Among other words, a part's name counts if another file differs only in it."""
-    hinted, rest, families = {}, {}, defaultdict(set)
+    hinted, rest, families, found = {}, {}, defaultdict(set), {}
     for name in names:
         parts = parts_named_in(Path(name).stem)
         hinted[name] = parts.pop() if len(parts) == 1 else ""
         rest[name] = tuple(word for word in words_of(Path(name).stem) if word not in PART_NAMES)
         families[rest[name]].add(hinted[name])
     all_hinted = all(hinted.values())
-    found = {
-        name: _plain_part(name) or (hinted[name] if all_hinted or len(families[rest[name]]) > 1 else "")
-        for name in names
-    }
-    for name in sorted(name for name in names if hinted[name] not in ("", "train") and not found[name]):
-        if " " not in name and words_of(Path(name).stem)[-1] in PART_NAMES:
+    for name, hint in sorted(hinted.items()):
+        found[name] = _plain_part(name) or (hint if all_hinted or len(families[rest[name]]) > 1 else "")
+        doubtful = hint in ("valid", "test") and " " not in name and words_of(Path(name).stem)[-1] in PART_NAMES
+        if doubtful and not found[name]:
             raise DataError(
-                f"In {source}, {name} could be the {hinted[name]} part, or text to train on. Name it "
-                f"{hinted[name]}{Path(name).suffix} for the one, or leave that word out for the other."
+                f"In {source}, {name} could be the {hint} part, or text to train on. Name it "
+                f"{hint}{Path(name).suffix} for the one, or leave that word out for the other."
             )
     return found
+
+
+def _plain_part(name: str) -> str:
+    """Return the part that a piece of a path, between dots and slashes, gives with no other word: train_01, a.valid."""
+    for piece in re.split("[./]", name):
+        if part := PART_NAMES.get(" ".join(word for word in words_of(piece) if word not in _FILLERS)):
+            return part
+    return ""

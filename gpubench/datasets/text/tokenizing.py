@@ -51,13 +51,9 @@ def locate_tokenizer(request: DataRequest) -> Path | None:
     path = user_path(name)
     if (file := path / "tokenizer.json" if path.is_dir() else path).is_file():
         return file.absolute()
-    if path.is_dir():
-        raise UsageError(f"{path} has no tokenizer.json. Save the tokenizer there, or name one with --tokenizer.")
-    if name.endswith(".json") or not hub.is_name(name):
-        raise UsageError(
-            f"--tokenizer {name}: no such file. Give {CHARS}, a tokenizer.json, or a hub name such as "
-            "openai-community/gpt2."
-        )
+    if path.is_dir() or name.endswith(".json") or not hub.is_name(name):
+        absent = "the folder has no tokenizer.json" if path.is_dir() else "no such file"
+        raise UsageError(f"--tokenizer {name}: {absent}. Give {CHARS}, a tokenizer.json, or a hub name.")
     copy = request.cache_dir / "tokenizers" / hub.mirrored_name(name, ".json")
     if request.mirrors or copy.is_file():
         request.download(copy.parent.name, [RemoteFile(copy.name, ())])

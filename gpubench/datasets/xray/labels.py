@@ -11,10 +11,8 @@ import numpy as np
 
 from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.tables import Table, find_column, plain_name, read_table, row_error
-from gpubench.datasets.formats.unread import CSV, TAR
-from gpubench.datasets.locate import candidate_folders, missing
+from gpubench.datasets.locate import CSV, TAR, candidate_folders, entries, missing
 from gpubench.errors import DataError, unknown_name
-from gpubench.storage.cache.archives import reading
 
 NAME = "chestxray"
 FINDINGS = (
@@ -56,22 +54,17 @@ def image_key(name: str) -> str:
 def find_table(request: DataRequest) -> Path:
     """Return the label table's path, found by its name or else by its header. The images are below its folder."""
     for folder in candidate_folders(request, NAME, "sample"):
-        with reading(folder):
-            files = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+        files = [path for path in entries(folder) if not path.name.startswith("~$")]  # Excel's locks
         by_name = {path.name.lower(): path for path in files if path.name.lower().endswith(_TABLE_SUFFIXES)}
-        for usual in (stem + suffix for stem in _USUAL_TABLES for suffix in _TABLE_SUFFIXES):
-            if usual in by_name:
-                return by_name[usual]
-        tables = [path for path in by_name.values() if _is_label_table(path)]
+        usual = (by_name.get(stem + suffix) for stem in _USUAL_TABLES for suffix in _TABLE_SUFFIXES)
+        tables = list(filter(None, usual))[:1] or list(filter(_is_label_table, by_name.values()))
         if len(tables) > 1:
-            raise DataError(
-                f"{folder} has {len(tables)} label tables: {', '.join(path.name for path in tables)}. "
-                "Name the one to use Data_Entry_2017_v2020.csv, or move the others away."
-            )
+            names = ", ".join(path.name for path in tables)
+            raise DataError(f"{folder} has the label tables {names}. Name the one to use Data_Entry_2017_v2020.csv.")
         if tables:
             return tables[0]
     what = "Data_Entry_2017_v2020.csv, or another CSV file with the columns Image Index and Finding Labels"
-    raise missing(request, NAME, what, convert_to="a CSV table and PNG or JPEG images", read=[CSV, TAR])
+    raise missing(request, NAME, what, [CSV, TAR])
 
 
 def read_labels(path: Path) -> Labels:
@@ -79,7 +72,7 @@ def read_labels(path: Path) -> Labels:
     table = _open_table(path)
     titles = ("Image Index", "Finding Labels", "Patient ID")
     columns = [find_column(path, table.header, title) for title in titles]
-    entries: dict[str, tuple[int, int, str, int]] = {}  # by key: patient, findings as bits, name, line
+    rows: dict[str, tuple[int, int, str, int]] = {}  # by key: patient, findings as bits, name, line
     for line, cells in table.rows:
         name, findings, patient = (None if column is None else cells[column] for column in columns)
         key = image_key(name or "")
@@ -89,14 +82,14 @@ def read_labels(path: Path) -> Labels:
             entry = (_patient(patient, key), _finding_bits(findings or ""), name, line)
         except ValueError as error:
             raise row_error(path, line, str(error)) from None
-        first = entries.setdefault(key, entry)
+        first = rows.setdefault(key, entry)
         if first[:2] != entry[:2]:
-            what = "other findings" if first[0] == entry[0] else "another patient"
-            raise row_error(path, line, f"{name} is also in row {first[3]}, with {what}. Keep one of the two.")
-    if not entries:
+            problem = f"{name} is also in row {first[3]}, with other findings or another patient."
+            raise row_error(path, line, f"{problem} Keep one of the two.")
+    if not rows:
         raise DataError(f"{path} has a header but no rows.")
-    keys = sorted(entries, key=lambda key: (entries[key][0], key))
-    patients, bits, names, _ = zip(*(entries[key] for key in keys), strict=True)
+    keys = sorted(rows, key=lambda key: (rows[key][0], key))
+    patients, bits, names, _ = zip(*(rows[key] for key in keys), strict=True)
     marks = (np.array(bits)[:, None] >> np.arange(len(FINDINGS))) & 1
     return Labels(list(names), keys, np.array(patients, np.int64), marks.astype(np.uint8))
 

@@ -1,71 +1,168 @@
-"""Decode and resize X-rays on every core, and add them to a store in a fixed order."""
+"""Find ChestX-ray14's images, loose or in their archives, and pack them grey into one .npy file.
 
-from collections.abc import Iterator
+A journal beside that file lists the images, so that packing can resume after a kill.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 from PIL import Image
 
+from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.images import DamageError, open_image
 from gpubench.datasets.image_folders.scanning import on_all_cores
-from gpubench.datasets.xray.images import Sources, is_image
-from gpubench.datasets.xray.labels import FULL_IMAGES, image_key
-from gpubench.datasets.xray.store import PIXELS_FILE, ROW_BYTES, SIDE, STAMPS_FILE, Entry, PixelStore, read_journal
+from gpubench.datasets.locate import files_below
+from gpubench.datasets.xray.labels import FULL_IMAGES, IMAGE_SUFFIXES, NIH_KEY, Labels, image_key
+from gpubench.errors import GpubenchError
+from gpubench.storage.arrays import write_header
 from gpubench.storage.atomic import write_bytes
 from gpubench.storage.cache.archives import members
-from gpubench.storage.cache.packs import stamp
-from gpubench.storage.locks_and_space import require_space
+from gpubench.storage.cache.packs import cached_folder, stamp
+from gpubench.storage.locks_and_space import require_space, sole_writer
 from gpubench.storage.progress import Progress
 
+FORMAT = 2
+CHECKPOINT_SECONDS = 5.0
+SIDE = 264
+ROW_BYTES = SIDE * SIDE
+PIXELS_FILE = "images.npy"
+JOURNAL_FILE = "images.jsonl"
+_HEADER_BYTES = 128  # of the .npy file, however many rows it has
 _ARCHIVED_IMAGE_BYTES = 400_000  # NIH's average, used to estimate the pack's size
+MAX_DEPTH = 4  # Kaggle's deepest is sample/sample/images
+# NIH's two naming schemes, and the 32-character name that a browser takes from the download URL.
+_ARCHIVE = re.compile(r"images([-_ \d].*)?\.(tar|tgz|gz)|[a-z\d]{32}\.gz", re.IGNORECASE)
+
+ReadLabels = Callable[[], Labels]  # called only if needed: opening a cached pack never reads the table
 
 
-def pack_images(folder: Path, sources: Sources, needed: set[str], progress: Progress, earlier: Path | None) -> None:
-    """Fill the store in `folder`, copying unchanged images from the `earlier` pack.
+class Entry(Struct, frozen=True, array_like=True):
+    """A line of the journal: an image, or a damaged one."""
+
+    source: str  # the loose file or the archive
+    member: str = ""  # the name inside the archive
+    row: int | None = None
+    digest: str = ""  # a hash of the packed pixels
+    problem: str = ""  # why a damaged image has no row
+
+    @property
+    def key(self) -> str:
+        return image_key(self.member or self.source)
+
+    @property
+    def origin(self) -> str:
+        return f"{self.member} in {self.source}" if self.member else self.source
+
+
+def read_journal(folder: Path) -> list[Entry]:
+    """Return the journal's entries, up to the first damaged one."""
+    entries = []
+    with suppress(FileNotFoundError, ValueError, msgspec.DecodeError):
+        for line in (folder / JOURNAL_FILE).read_bytes().splitlines():
+            entries.append(msgspec.json.decode(line, type=Entry))
+    return entries
+
+
+def find_images(folder: Path, labels: ReadLabels) -> tuple[list[str], list[Path]]:
+    """Return the images that have NIH-style names or are in the table, and the archives unless all are unpacked.
+
+    Images with NIH-style names count even if unlisted, so that changing the table does not change the pack.
+    """
+    images, archives = {}, []
+    for path in filter(os.path.isfile, files_below(folder.resolve(), MAX_DEPTH)):
+        if _is_image(path):
+            images[path] = image_key(path)
+        elif _ARCHIVE.fullmatch(Path(path).name):
+            archives.append(Path(path))
+    keys = set(images.values())
+    if other_names := {key for key in keys if not NIH_KEY.fullmatch(key)}:
+        keys -= other_names - set(labels().keys)
+    if archives and keys and (len(keys) >= FULL_IMAGES or keys.issuperset(labels().keys)):
+        archives = []
+    return [path for path, key in images.items() if key in keys], archives
+
+
+def _is_image(name: str) -> bool:
+    """Return whether a name is an image's. Hidden files, such as macOS's ._ files, are not."""
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.rpartition("/")[2].startswith(".")
+
+
+def packed(request: DataRequest, name: str, files: list[str], archives: list[Path], labels: ReadLabels) -> Path:
+    """Return the folder of packed images. If the files have changed, delete the old pack and build another."""
+
+    def fill(folder: Path) -> None:
+        listed = set(labels().keys)  # read first, so that a bad table is refused before the long work
+        _pack(folder, files, archives, set() if request.skip_damaged else listed, request.progress)
+
+    version = stamp([*map(Path, files), *archives], FORMAT)
+    for old in (request.cache_dir / "packs").glob(f"{name}-*"):
+        if old.name != f"{name}-{version}":
+            with suppress(GpubenchError), sole_writer(old, request.progress):  # the cache may be read-only
+                shutil.rmtree(old, ignore_errors=True)
+    return cached_folder(request.cache_dir, name, version, fill, request.progress)
+
+
+def _pack(folder: Path, files: list[str], archives: list[Path], needed: set[str], progress: Progress) -> None:
+    """Add the images that the pack in `folder` lacks, decoding them on every core.
 
     A damaged image raises DataError if its key is `needed`. Otherwise it is recorded in the journal.
     """
-    store = PixelStore(folder)
-    archived = sum(path.stat().st_size for path in sources.archives) // _ARCHIVED_IMAGE_BYTES
-    expected = len(sources.files) + min(archived, max(0, FULL_IMAGES - len(sources.files)))
-    require_space(folder, (expected - store.rows) * ROW_BYTES, "Packing the X-rays")
-    stamps = {str(path): stamp([path]) for path in (*map(Path, sources.files), *sources.archives)}
-    write_bytes(folder / STAMPS_FILE, msgspec.json.encode(list(stamps.values())))
-    unchanged = _unchanged_pixels(earlier, stamps) if earlier else {}
 
     def decode(item: tuple[Entry, Path | bytes]) -> tuple[Entry, bytes]:
         entry, image = item
-        if entry.origin in unchanged:
-            return entry, unchanged[entry.origin].tobytes()
         try:
             grey = open_image(image, entry.origin).convert("L")
         except DamageError as error:
             if entry.key in needed:
                 raise
-            return Entry(entry.source, entry.member, problem=error.problem), b""
+            return replace(entry, problem=error.problem), b""
         return entry, grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR).tobytes()
 
-    for entry, pixels in on_all_cores(decode, _remaining(sources, list(store.entries))):
-        store.add(entry, pixels)
-        progress("Packing X-rays", store.rows, None if sources.archives else len(sources.files), "images")
-    store.checkpoint()
+    def checkpoint() -> None:  # pixels reach the disk before the journal that lists them
+        write_header(pack, (rows, SIDE, SIDE, 1), "uint8")
+        pack.flush()
+        os.fsync(pack.fileno())
+        write_bytes(folder / JOURNAL_FILE, msgspec.json.Encoder().encode_lines(entries))
+
+    (path := folder / PIXELS_FILE).touch()
+    entries, saved_at = read_journal(folder), time.monotonic()
+    rows = sum(entry.row is not None for entry in entries)
+    if path.stat().st_size < _HEADER_BYTES + rows * ROW_BYTES:
+        entries, rows = [], 0
+    os.truncate(path, _HEADER_BYTES + rows * ROW_BYTES)
+    archived = sum(archive.stat().st_size for archive in archives) // _ARCHIVED_IMAGE_BYTES
+    expected = max(len(files), min(len(files) + archived, FULL_IMAGES))
+    require_space(folder, (expected - rows) * ROW_BYTES, "Packing the X-rays")
+    with path.open("r+b") as pack:
+        for entry, pixels in on_all_cores(decode, _remaining(files, archives, list(entries))):
+            if pixels:
+                pack.seek(0, os.SEEK_END)
+                pack.write(pixels)
+                entry = replace(entry, row=rows, digest=hashlib.sha256(pixels).hexdigest()[:16])
+                rows += 1
+            entries.append(entry)
+            if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                checkpoint()
+                saved_at = time.monotonic()
+            progress("Packing X-rays", rows, None if archives else len(files), "images")
+        checkpoint()
 
 
-def _unchanged_pixels(earlier: Path, stamps: dict[str, str]) -> dict[str, np.ndarray]:
-    """Return the earlier pack's images whose source file is unchanged, by their origin. They stay on disk."""
-    unchanged = set(msgspec.json.decode((earlier / STAMPS_FILE).read_bytes()))
-    entries = [entry for entry in read_journal(earlier) if entry.digest and stamps.get(entry.source) in unchanged]
-    pixels = np.load(earlier / PIXELS_FILE, mmap_mode="r")
-    return {entry.origin: pixels[entry.row] for entry in entries}
-
-
-def _remaining(sources: Sources, packed: list[Entry]) -> Iterator[tuple[Entry, Path | bytes]]:
-    """Yield the images that are not `packed` yet. A loose image replaces its archived copy."""
-    loose, done = set(map(image_key, sources.files)), {entry.origin for entry in packed}
-    finished = {entry.source for entry in packed if entry.source != packed[-1].source}
-    for archive in (path for path in sources.archives if str(path) not in finished):
-        for name, contents in members(archive, lambda name: is_image(name) and image_key(name) not in loose):
-            if (entry := Entry(str(archive), name)).origin not in done:
+def _remaining(files: list[str], archives: list[Path], done: list[Entry]) -> Iterator[tuple[Entry, Path | bytes]]:
+    """Yield the images that are not `done` yet. A loose image replaces its archived copy."""
+    loose, origins = set(map(image_key, files)), {entry.origin for entry in done}
+    finished = {entry.source for entry in done if entry.source != done[-1].source}
+    for archive in (path for path in archives if str(path) not in finished):
+        for name, contents in members(archive, lambda name: _is_image(name) and image_key(name) not in loose):
+            if (entry := Entry(str(archive), name)).origin not in origins:
                 yield entry, contents
-    yield from ((Entry(path), Path(path)) for path in sources.files if path not in done)
+    yield from ((Entry(path), Path(path)) for path in files if path not in origins)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
 from gpubench.errors import DataError
-from gpubench.storage.atomic import write_error
+from gpubench.storage.atomic import writing
 from gpubench.storage.locks_and_space import readable_size, require_space
 from gpubench.storage.progress import Progress, silent
 
@@ -21,7 +21,7 @@ ALWAYS_ALLOWED_BYTES = 10**9
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def maybe_gzipped(file: BufferedReader) -> IO[bytes]:
+def _maybe_gzipped(file: BufferedReader) -> IO[bytes]:
     """Return a stream that decompresses `file` if it is gzipped.
 
     The contents decide, because browsers may decompress a .gz file and keep its name.
@@ -43,7 +43,7 @@ def reading(path: Path) -> Iterator[None]:
 def read_limited(path: Path, limit_bytes: int, what: str) -> bytes:
     """Return the contents of a file, decompressed if it is gzipped. Refuse more than the limit for `what`."""
     with reading(path), path.open("rb") as file:
-        contents = maybe_gzipped(file).read(limit_bytes + 1)
+        contents = _maybe_gzipped(file).read(limit_bytes + 1)
     if len(contents) > limit_bytes:
         raise DataError(f"{path} holds over {readable_size(limit_bytes)}, which is the limit for {what}.")
     return contents
@@ -70,7 +70,7 @@ class _CheckedStream:
 def _regular_files(archive: Path, progress: Progress) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
     """Yield the header of each regular file. The archive's checksum is verified only when the iterator is exhausted."""
     with archive.open("rb") as file:
-        size, source = archive.stat().st_size, _CheckedStream(maybe_gzipped(file))
+        size, source = archive.stat().st_size, _CheckedStream(_maybe_gzipped(file))
         limit = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size)
         too_large = DataError(
             f"{archive} unpacks to over {readable_size(limit)}, the limit for an archive of its size. "
@@ -92,14 +92,12 @@ def _regular_files(archive: Path, progress: Progress) -> Iterator[tuple[tarfile.
         progress(f"Reading {archive.name}", size, size, "bytes")
 
 
-def members(
-    archive: Path, keep: Callable[[str], bool] | None = None, progress: Progress = silent
-) -> Iterator[tuple[str, bytes]]:
+def members(archive: Path, keep: Callable[[str], bool], progress: Progress = silent) -> Iterator[tuple[str, bytes]]:
     """Yield the name, without `./`, and the contents of each file whose name `keep` accepts, in the archive's order."""
     with reading(archive):
         for tar, member in _regular_files(archive, progress):
             name = str(PurePosixPath(member.name))
-            if (keep is None or keep(name)) and (contents := tar.extractfile(member)):
+            if keep(name) and (contents := tar.extractfile(member)):
                 yield name, contents.read()
 
 
@@ -109,8 +107,7 @@ def unpack(archive: Path, folder: Path, progress: Progress = silent) -> None:
         require_space(folder, archive.stat().st_size, f"Unpacking {archive.name}")
         for tar, member in _regular_files(archive, progress):
             try:
-                tar.extract(member, folder, set_attrs=False, filter="data")
+                with writing(folder / member.name):
+                    tar.extract(member, folder, set_attrs=False, filter="data")
             except tarfile.FilterError as error:
                 raise DataError(f"{archive} is refused: {error}.") from error
-            except OSError as error:
-                raise write_error(folder / member.name, error) from error

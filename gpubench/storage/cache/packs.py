@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from gpubench.dataset_info import Dataset, Split
 from gpubench.errors import DataError
 from gpubench.storage.arrays import load_arrays, save_arrays
-from gpubench.storage.atomic import make_folder, write_bytes, write_error
+from gpubench.storage.atomic import make_folder, write_bytes, writing
 from gpubench.storage.locks_and_space import sole_writer
 from gpubench.storage.progress import Progress, silent
 
@@ -57,17 +57,11 @@ def cached_folder(
     folder = cache_dir.absolute() / "packs" / f"{name}-{version}"
     if _is_intact(folder):  # takes no lock, so that a read-only cache works
         return folder
-    with sole_writer(folder, progress):
-        try:
-            if not _is_intact(folder):
-                _discard_if_finished(folder)
-                fill(make_folder(folder))
-                _write_manifest(folder)
-        except OSError as error:
-            raise write_error(folder, error) from error
-        finally:
-            with suppress(OSError):
-                folder.rmdir()  # succeeds only if a failed build left nothing
+    with sole_writer(folder, progress), writing(folder):
+        if not _is_intact(folder):
+            _discard_if_finished(folder)
+            fill(make_folder(folder))
+            _write_manifest(folder)
     return folder
 
 
@@ -77,20 +71,14 @@ def cached_dataset(
     """Return the data set that `build(folder)` prepares, which is done once for each name and version."""
 
     def fill(folder: Path) -> None:
-        write_bytes(folder / DATASET_FILE, msgspec.json.encode(build(folder)))
+        try:
+            write_bytes(folder / DATASET_FILE, msgspec.json.encode(build(folder)))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # the build does not resume, and its files may be large
+            raise
 
     folder = cached_folder(cache_dir, name, stamp([], version, Dataset.__struct_fields__), fill, progress)
     return msgspec.json.decode((folder / DATASET_FILE).read_bytes(), type=Dataset)
-
-
-def newest_pack(cache_dir: Path, name: str, holding: str) -> Path | None:
-    """Return the latest intact folder, of any stamp, that was built under this name and has the file `holding`."""
-    with suppress(OSError):  # another process may be deleting one
-        files = (cache_dir.absolute() / "packs").glob(f"{name}-*/{holding}")
-        for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-            if _is_intact(file.parent):
-                return file.parent
-    return None
 
 
 def _discard_if_finished(folder: Path) -> None:
@@ -156,10 +144,4 @@ def digests_file(split: Split) -> Path:
 
 def read_index(split: Split) -> dict[str, np.ndarray]:
     """Return the columns of a split's index, by name."""
-    try:
-        return load_arrays(Path(split.index))
-    except DataError as error:
-        raise DataError(
-            f"The cached index {split.index} is missing or damaged. Delete its folder and run the command "
-            "again to rebuild it."
-        ) from error
+    return load_arrays(Path(split.index))

@@ -16,7 +16,7 @@ CONTENTS = {"set/a.txt": b"first" * 200, "set/deep/b.bin": bytes(range(256)), "s
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_members_come_in_order_whatever_the_archive_is_called(tmp_path, mode):
     archive = write_tar(tmp_path / "x.tar.gz", {f"./{name}": data for name, data in CONTENTS.items()}, mode)
-    assert list(members(archive)) == list(CONTENTS.items())
+    assert list(members(archive, bool)) == list(CONTENTS.items())
     assert dict(members(archive, lambda name: name.endswith(".bin"))) == {"set/deep/b.bin": bytes(range(256))}
 
 
@@ -58,7 +58,7 @@ def test_a_huge_member_is_refused_on_its_header_alone(tmp_path, kind, message):
     member.type, member.size = kind, 4 * 10**9
     (tmp_path / "x.tgz").write_bytes(gzip.compress(member.tobuf()))
     with pytest.raises(DataError, match=message):
-        list(members(tmp_path / "x.tgz"))
+        list(members(tmp_path / "x.tgz", bool))
 
 
 def test_the_total_is_limited_even_for_members_that_are_skipped(tmp_path, monkeypatch):
@@ -73,7 +73,7 @@ def test_a_plain_archive_cut_anywhere_is_named(tmp_path, length):
     archive = write_tar(tmp_path / "x.tar", CONTENTS, "w")
     archive.write_bytes(archive.read_bytes()[:length])
     with pytest.raises(DataError, match=r"x\.tar is damaged or cut short"):
-        list(members(archive))
+        list(members(archive, bool))
 
 
 @given(position=st.integers(0, 10**6), cut=st.booleans())
@@ -84,7 +84,7 @@ def test_a_damaged_archive_never_gives_other_contents(tmp_path_factory, position
     data[position] ^= 0x10
     archive.write_bytes(data[:position] if cut else data)
     try:
-        assert dict(members(archive)) == CONTENTS
+        assert dict(members(archive, bool)) == CONTENTS
         assert not cut
     except DataError as error:
         assert "x.tgz" in str(error)

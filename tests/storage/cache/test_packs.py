@@ -9,7 +9,15 @@ import pytest
 from gpubench.dataset_info import Dataset
 from gpubench.errors import DataError, UsageError
 from gpubench.storage.cache import packs
-from gpubench.storage.cache.packs import DATASET_FILE, MANIFEST, cached_dataset, read_index, stamp, write_split
+from gpubench.storage.cache.packs import (
+    DATASET_FILE,
+    MANIFEST,
+    cached_dataset,
+    cached_folder,
+    read_index,
+    stamp,
+    write_split,
+)
 
 
 class Builder:
@@ -70,11 +78,21 @@ def test_a_build_finds_what_a_killed_one_left(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        cached_dataset(tmp_path, "set", "1", killed)
+        cached_folder(tmp_path, "set", "1", killed)
     build = Builder()
-    cached_dataset(tmp_path, "set", "2", build)
-    cached_dataset(tmp_path, "set", "1", build)
+    cached_folder(tmp_path, "set", "2", build)
+    cached_folder(tmp_path, "set", "1", build)
     assert build.found == [[], ["so-far"]]
+
+
+def test_a_failed_data_set_leaves_no_files(tmp_path):
+    def failing(folder):
+        (folder / "large").touch()
+        raise DataError("bad")
+
+    with pytest.raises(DataError):
+        cached_dataset(tmp_path, "set", "1", failing)
+    assert not list(tmp_path.glob("packs/set-*"))
 
 
 def test_an_unwritable_cache_is_a_usage_error(tmp_path):
@@ -117,5 +135,5 @@ def test_an_index_has_the_documented_types(tmp_path):
 def test_a_cut_index_is_named(tmp_path):
     split = write_split(tmp_path, "test", labels=[0], names=["a"])
     os.truncate(split.index, 40)
-    with pytest.raises(DataError, match=r"test\.npz is missing or damaged"):
+    with pytest.raises(DataError, match=r"test\.npz is missing, damaged"):
         read_index(split)
