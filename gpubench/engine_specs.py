@@ -51,7 +51,6 @@ class Installation:
     probe: Mapping[str, Any] = field(default_factory=dict)  # in place of a worker's report, if there is none
     capabilities: list[tuple[int, int]] = field(default_factory=list)  # that the wheel was compiled for
     unloadable: dict[str, str] = field(default_factory=dict)  # each library's loader error
-    nccl_error: str | None = None
     missing_compiler_files: list[str] = field(default_factory=list)
 
 
@@ -61,7 +60,7 @@ class Fixes:
 
     cpu_build: str = "Install a build with CUDA."
     rocm_build: str = "Install a build for ROCm."
-    libraries: str = "Reinstall its CUDA libraries"
+    libraries: str = "Reinstall its CUDA libraries."
     unseen_gpu: str = "Take any other CUDA off LD_LIBRARY_PATH."
     old_card: str = "Install a build for an older CUDA, or leave the card out with --gpu-ids."
     new_card: str = "Install a build for a newer CUDA."

@@ -18,55 +18,43 @@ class Maker:
     """A maker's words, for messages, and its commands, for advice."""
 
     name: str
-    runtime: str  # what numbers the cards for a framework
     platform: str  # what a framework is built for
     link: str  # between cards
-    # Commands that show each card's state, its UUID, its processes, how cards are wired, and their links' state.
+    # Commands that show each card's state, its UUID, its processes, and its wiring.
     status: str
     cards: str
     processes: str
-    topology: str
     links: str
     bug_report: str  # collects what a vendor asks for
     set_power: str  # takes `card` and `watts`
     reset: str
-    lost_card: str  # what the kernel logs of a card that has dropped out
-    other_software: str  # what to repeat a doubtful test with
     fabric: str  # what to check when no pair of cards uses the links
 
 
 NVIDIA = Maker(
     name="NVIDIA",
-    runtime="CUDA",
     platform="CUDA",
     link="NVLink",
     status="`nvidia-smi`",
     cards="`nvidia-smi -L`",
     processes="`nvidia-smi`",
-    topology="`nvidia-smi topo -m`",
-    links="`nvidia-smi nvlink --status`",
+    links="`nvidia-smi topo -m` and `nvidia-smi nvlink --status`",
     bug_report="`sudo nvidia-bug-report.sh`",
     set_power="`sudo nvidia-smi -i {card} -pl {watts:g}`",
     reset="`sudo nvidia-smi -r`",
-    lost_card="Xid 79",
-    other_software="the other --engine",
     fabric="nvidia-fabricmanager",
 )
 AMD = Maker(
     name="AMD",
-    runtime="HIP",
     platform="ROCm",
     link="xGMI",
     status="`amd-smi monitor`",
     cards="`amd-smi list -e`",
     processes="`amd-smi process`",
-    topology="`amd-smi topology`",
-    links="`amd-smi xgmi`",
+    links="`amd-smi topology` and `amd-smi xgmi`",
     bug_report="`amd-smi static`, `amd-smi metric` and `sudo dmesg`",
     set_power="`sudo amd-smi set --gpu {card} --power-cap {watts:g}`",
     reset="`sudo amd-smi reset --gpureset --gpu all`",
-    lost_card="errors of amdgpu",
-    other_software="another version of ROCm",
     fabric="that the kernel was started with iommu=pt",
 )
 

@@ -188,14 +188,7 @@ class KernelMeasured(Event, frozen=True):
 
 
 class AllReduceMeasured(Event, frozen=True):
-    devices: list[int]
-    bytes: int
-    seconds: float
-    wrong: bool
-
-
-class HostsExchanged(Event, frozen=True):
-    """One round of the network's test."""
+    """All-reduces that ran at the same time: one within a host, or a round of the network's test."""
 
     exchanges: list[AllReduce]
 
@@ -223,5 +216,5 @@ class Failed(Event, frozen=True):
     cause: str | None = None  # for a device error: "gpus-unseen", "xla" or "compile"
 
 
-HardwareEvent = KernelStarted | KernelMeasured | AllReduceMeasured | HostsExchanged | BurnInMeasured
+HardwareEvent = KernelStarted | KernelMeasured | AllReduceMeasured | BurnInMeasured
 AnyEvent = Phase | Ready | Recorded | Stepped | Scored | Warned | Measured | HardwareEvent | Finished | Failed

@@ -232,7 +232,7 @@ class _Run:
             )
             return f"{failure.message} The batch was {config.batch_size:,} per replica; try {smaller}."
         if failure.kind == DeviceError.kind and self.plan.gpus:
-            from gpubench.system.doctor.checks import explain_failure
+            from gpubench.system.doctor import explain_failure
 
             advice = explain_failure(failure, self.plan.placement.inventory, os.environ, config.engine)
             return f"{failure.message} {advice}"

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +17,14 @@ from gpubench.hardware_report import CardState
 from gpubench.machine_info import Gpu
 from gpubench.makers import AMD, AMD_UUID
 from gpubench.result import Notice
-from gpubench.system.driver import Card, DriverFault, Inventory, PhysicalCard, inventory_of, optional
+from gpubench.system.driver import Card, DriverFault, Inventory, inventory_of, optional
 
 ACCESS_FIX = "Join the groups render and video; start a container with --device /dev/kfd --device /dev/dri."
 _INSTALL_FIX = (
     "Install ROCm's amd-smi-lib, or set ROCM_PATH to it, and `pip install amdsmi`; "
     "if their versions differ, `pip install /opt/rocm/share/amd_smi`."
 )
-_NO_PERMISSION, _NOT_LOADED = 10, 34  # amdsmi's status codes
-_FIXES = {_NO_PERMISSION: ACCESS_FIX, _NOT_LOADED: "Run `sudo modprobe amdgpu`."}
+_NO_PERMISSION = 10  # of amdsmi's status codes
 _XGMI = 2  # of its types of link
 _PAGE_PENDING, _PAGE_UNRESERVABLE = 1, 2  # of its states of a bad page
 _MIB = 2**20
@@ -82,22 +82,22 @@ def session() -> Iterator[None]:
                 _ask("shut_down")
 
 
-def list_cards() -> tuple[Inventory, list[PhysicalCard]]:
-    """The inventory is in the driver's order, and the physical cards are in HIP's."""
+def list_cards() -> Inventory:
+    """Return the inventory with every card visible, in HIP's order."""
     try:
         _binding()
     except Exception as error:  # it never counts as broken: a CPU with AMD's built-in graphics needs no ROCm
         problem = DriverFault(f"The package amdsmi will not load ({error}).", _INSTALL_FIX, "no-driver")
-        return Inventory(problem=problem, maker=AMD), []
+        return Inventory(problem=problem, maker=AMD)
     try:
         with session():
             found, notices = _listing()
             version = optional(lambda: _known(_ask("get_gpu_driver_info", found[0][1])["driver_version"]))
     except OSError as error:
-        fix = _FIXES.get(error.errno or 0, f"Look at {AMD.status} and `dmesg`.")
-        return Inventory(problem=DriverFault(f"The AMD driver does not work ({error.strerror}).", fix), maker=AMD), []
-    cards = [PhysicalCard(gpu) for gpu, _ in found]
-    return inventory_of(sorted(cards, key=lambda card: card.gpu.index or 0), notices, version, AMD), cards
+        fix = f"Run `sudo modprobe amdgpu`, and look at {AMD.status} and `dmesg`. {ACCESS_FIX}"
+        return Inventory(problem=DriverFault(f"The AMD driver does not work ({error.strerror}).", fix), maker=AMD)
+    gpus = [gpu for gpu, _ in found]
+    return replace(inventory_of(sorted(gpus, key=lambda gpu: gpu.index or 0), notices, version, AMD), visible=gpus)
 
 
 def _listing() -> tuple[list[tuple[Gpu, Any]], list[Notice]]:
@@ -168,7 +168,9 @@ class AmdCard(Card):
     """A card or a partition. The energy counter is left unread, as it is wrong on some cards."""
 
     def __init__(self, uuid: str) -> None:
-        gpu, self._handle = _find(uuid)
+        if not (found := [(gpu, handle) for gpu, handle in _listing()[0] if gpu.uuid == uuid]):
+            raise LookupError("the driver no longer lists the card")
+        gpu, self._handle = found[0]
         self._shares_power = "MI250" in gpu.name or gpu.name.endswith("PX")
         self._cycles: dict[str, Any] = {}
         optional(self._throttle_reasons)  # sets the counters that the first reading starts from
@@ -246,10 +248,3 @@ class AmdCard(Card):
         least = max(1, _THROTTLED_SHARE * added("accumulation_counter"))
         counted = [key for key in _THROTTLE_COUNTERS if self._cycles[key] != "N/A"]
         return sorted({_THROTTLE_COUNTERS[key] for key in counted if added(key) >= least})
-
-
-def _find(uuid: str) -> tuple[Gpu, Any]:
-    for gpu, handle in _listing()[0]:
-        if gpu.uuid == uuid:
-            return gpu, handle
-    raise LookupError("the driver no longer lists the card")

@@ -23,18 +23,6 @@ class DriverFault:
 
 
 @dataclass(frozen=True)
-class PhysicalCard:
-    """A card as installed. In MIG mode only its instances can compute; their keys are MIG-GPU-uuid/gi/ci names."""
-
-    gpu: Gpu
-    instances: dict[str, Gpu] | None = None
-
-    @property
-    def devices(self) -> list[Gpu]:
-        return [self.gpu] if self.instances is None else list(self.instances.values())
-
-
-@dataclass(frozen=True)
 class Inventory:
     """The machine's GPUs, those that CUDA or HIP can see, and any problem in listing them."""
 
@@ -100,9 +88,8 @@ def optional(read: Callable[[], T]) -> T | None:
         return None
 
 
-def inventory_of(cards: list[PhysicalCard], notices: list[Notice], version: str | None, maker: Maker) -> Inventory:
+def inventory_of(gpus: list[Gpu], notices: list[Notice], version: str | None, maker: Maker) -> Inventory:
     """Return the inventory of the cards that could be read. If every card is unreadable, the driver is broken."""
-    gpus = [gpu for card in cards for gpu in card.devices]
     if gpus:
         return Inventory(gpus, driver=version, notices=notices, maker=maker)
     if notices:

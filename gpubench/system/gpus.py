@@ -2,12 +2,12 @@
 
 import platform
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from gpubench.errors import DeviceError, UsageError
 from gpubench.machine_info import Gpu
@@ -20,13 +20,10 @@ from gpubench.system.visibility import VARIABLE, hides_all, parse_visible, seen_
 AMD_DEVICE = Path("/dev/kfd")  # through which ROCm reaches AMD's GPUs
 ASK_DOCTOR = "Run `gpubench doctor` for more."
 _NUMBER = re.compile(r"[0-9]{1,6}")
-_CUDA_FIXES = {
-    34: "A stub libcuda.so.1 hides the driver's: take the toolkit's `stubs` folder off LD_LIBRARY_PATH.",
-    802: "Start nvidia-fabricmanager, of the same version as the driver.",
-    803: "Reboot to finish the driver's upgrade, or take another driver's libcuda.so.1 off LD_LIBRARY_PATH.",
-    804: "Take the toolkit's `compat` folder off LD_LIBRARY_PATH: this card does not support it.",
-}
-_CUDA_FIX = "Check that /dev/nvidia-uvm exists (`sudo modprobe nvidia_uvm`), or reboot."
+_CUDA_FIX = (
+    "Take any toolkit's `stubs` or `compat` folder off LD_LIBRARY_PATH, run `sudo modprobe nvidia_uvm`, and on a "
+    "board with NVSwitch start nvidia-fabricmanager. Reboot if the driver was just upgraded."
+)
 
 
 def open_card(uuid: str, sessions: ExitStack) -> Card:
@@ -45,12 +42,19 @@ def fullest_share(uuids: Sequence[str]) -> float:
 
 def discover(env: Mapping[str, str]) -> Inventory:
     """Return the driver's GPUs, and which of them a process started with `env` would see."""
-    (listed, cards), mask = nvml.list_cards(), env.get(VARIABLE)
+    listed = replace(nvml.list_cards(), mask=env.get(VARIABLE))
     if not listed.cards:
-        return _without_nvidia(replace(listed, mask=mask), env)
-    visible, notices = parse_visible(mask, sorted(cards, key=lambda card: card.gpu.bus_id or ""))
-    parsed = replace(listed, visible=visible, notices=listed.notices + notices, mask=mask)
-    return _confirm_with_cuda(parsed, env) if visible or notices else parsed
+        return _without_nvidia(listed, env)
+    visible, notices = parse_visible(listed.mask, sorted(listed.cards, key=lambda gpu: gpu.bus_id or ""))
+    parsed = replace(listed, visible=visible, notices=listed.notices + notices)
+    if not (visible or notices):
+        return parsed
+    # CUDA has the last word: it numbers cards fastest first, and knows other names for MIG instances.
+    answer = cuda_child.ask(env, "devices")
+    known = {gpu.uuid[4:].lower(): gpu for gpu in listed.cards}
+    if (uuids := answer.get("uuids")) and set(uuids) <= set(known):
+        return replace(listed if len(uuids) > len(visible) else parsed, visible=[known[uuid] for uuid in uuids])
+    return _unconfirmed(parsed, answer, env) if visible else parsed
 
 
 def _without_nvidia(nvidia: Inventory, env: Mapping[str, str]) -> Inventory:
@@ -58,9 +62,9 @@ def _without_nvidia(nvidia: Inventory, env: Mapping[str, str]) -> Inventory:
     rocm_build = any("rocm" in wheel.version for wheel in metadata.distributions(name="torch"))
     if nvidia.has("driver-broken") and not rocm_build:  # a CPU's own graphics must not hide that
         return nvidia
-    listed, cards = amd.list_cards()
+    listed = amd.list_cards()
     if listed.cards:
-        return seen_by_hip(listed, cards, env)
+        return seen_by_hip(listed, env)
     found = listed if AMD_DEVICE.exists() else nvidia
     if found is listed and listed.problem:
         seen = f"This machine has an AMD GPU that gpubench cannot reach. {listed.problem.message} {listed.problem.fix}"
@@ -74,19 +78,11 @@ def _without_nvidia(nvidia: Inventory, env: Mapping[str, str]) -> Inventory:
     return found if found.has("driver-broken") else replace(found, problem=unsupported)
 
 
-def _confirm_with_cuda(parsed: Inventory, env: Mapping[str, str]) -> Inventory:
-    """Correct the visible GPUs by asking CUDA. It numbers cards fastest first, which NVML cannot predict."""
-    answer = cuda_child.ask(env, "devices")
-    known = {gpu.uuid[4:].lower(): gpu for gpu in parsed.cards}
-    if answer.get("uuids") and all(uuid in known for uuid in answer["uuids"]):
-        return replace(parsed, visible=[known[uuid] for uuid in answer["uuids"]])
-    if not parsed.visible:
-        return parsed
+def _unconfirmed(parsed: Inventory, answer: dict[str, Any], env: Mapping[str, str]) -> Inventory:
+    """Return the inventory for when CUDA names no cards: broken if it refused, and else a guess at their order."""
     if "code" in answer or answer.get("uuids") == []:
         seen = f"The driver shows {names(parsed.visible)}, but CUDA does not start"
-        fix = _CUDA_FIXES.get(answer.get("code", 0), _CUDA_FIX)
-        problem = DriverFault(f"{seen} ({answer.get('error', 'no device')}).", fix)
-        return replace(parsed, visible=[], problem=problem)
+        return replace(parsed, visible=[], problem=DriverFault(f"{seen} ({answer.get('error', 'no GPU')}).", _CUDA_FIX))
     alike = len({gpu.name for gpu in parsed.cards}) == 1
     by_uuid = (parsed.mask or "").strip().startswith(("GPU-", "MIG-"))
     if alike or by_uuid or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
@@ -120,7 +116,10 @@ def choose(inventory: Inventory, gpus: str, gpu_ids: str | None) -> tuple[list[G
         gpu_expected = not inventory.has("no-driver") or not hides_all(inventory.mask or "")
         return [], [*inventory.notices, fallback] if gpu_expected else []
     else:
-        chosen = _by_count(inventory, want)
+        count = want if isinstance(want, int) else len(inventory.visible) or 1
+        asked = f"Asked for {count} GPUs." if count > 1 else f"--gpus {want} found no GPU that can be used."
+        _require(inventory, count, asked)
+        chosen = inventory.visible[:count]
     notices = list(inventory.notices)
     if len({gpu.name for gpu in chosen}) > 1:
         notices.append(Notice("mixed-gpus", f"The GPUs differ ({names(chosen)}): the slowest sets the pace."))
@@ -133,9 +132,7 @@ def _parse_gpus_flag(gpus: str) -> str | int:
         return "all" if word == "-1" else word
     if _NUMBER.fullmatch(word):
         return int(word)
-    is_list = "," in word or word.startswith(("gpu-", "mig-"))
-    hint = f" To pick cards, use --gpu-ids {shlex.quote(gpus)}." if is_list else ""
-    raise UsageError(f"--gpus must be auto, all, cpu or a count, not {gpus!r}.{hint}")
+    raise UsageError(f"--gpus must be auto, all, cpu or a count, not {gpus!r}. To pick cards, use --gpu-ids.")
 
 
 def describe_visible(inventory: Inventory) -> str:
@@ -148,19 +145,13 @@ def describe_visible(inventory: Inventory) -> str:
     return f"This machine has {total}." if shown == total else f"CUDA shows {shown} of the driver's {total}."
 
 
-def _too_few(inventory: Inventory, asked: str) -> DeviceError:
-    seen = [asked, describe_visible(inventory), *(notice.message for notice in inventory.notices)]
-    if inventory.problem and inventory.has("driver-broken"):
-        seen.append(inventory.problem.fix)
-    return DeviceError(f"{' '.join(seen)} Use --gpus {len(inventory.visible) or 'cpu'}. {ASK_DOCTOR}")
-
-
-def _by_count(inventory: Inventory, want: str | int) -> list[Gpu]:
-    count = want if isinstance(want, int) else len(inventory.visible) or 1
-    if count > len(inventory.visible):
-        asked = f"Asked for {count} GPUs." if count > 1 else f"--gpus {want} found no GPU that can be used."
-        raise _too_few(inventory, asked)
-    return inventory.visible[:count]
+def _require(inventory: Inventory, count: int, asked: str) -> None:
+    """Raise DeviceError, with all that is known of why, unless so many GPUs are visible."""
+    if len(inventory.visible) < count:
+        seen = [asked, describe_visible(inventory), *(notice.message for notice in inventory.notices)]
+        if inventory.problem and inventory.has("driver-broken"):
+            seen.append(inventory.problem.fix)
+        raise DeviceError(f"{' '.join(seen)} Use --gpus {len(inventory.visible) or 'cpu'}. {ASK_DOCTOR}")
 
 
 def _by_ids(inventory: Inventory, want: str | int, gpu_ids: str) -> list[Gpu]:
@@ -169,8 +160,7 @@ def _by_ids(inventory: Inventory, want: str | int, gpu_ids: str) -> list[Gpu]:
         raise UsageError(f"--gpu-ids must list positions or UUIDs, such as 0,2 or GPU-8932, not {gpu_ids!r}.")
     if want not in ("auto", "all", len(entries)):
         raise UsageError(f"--gpus {want} contradicts --gpu-ids {gpu_ids}. Give only one of them.")
-    if not inventory.visible:
-        raise _too_few(inventory, f"Asked for --gpu-ids {gpu_ids}.")
+    _require(inventory, 1, f"Asked for --gpu-ids {gpu_ids}.")
     chosen = [_by_id(inventory, entry) for entry in entries]
     if len(set(chosen)) < len(chosen):
         raise UsageError(f"--gpu-ids {gpu_ids} names one GPU twice. List each once.")

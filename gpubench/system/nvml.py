@@ -11,7 +11,7 @@ from gpubench.hardware_report import CardState
 from gpubench.machine_info import Gpu
 from gpubench.makers import NVIDIA
 from gpubench.result import Notice
-from gpubench.system.driver import Card, DriverFault, Inventory, PhysicalCard, inventory_of, optional
+from gpubench.system.driver import Card, DriverFault, Inventory, inventory_of, optional
 
 # Exists only if this system or container has been given a GPU. /proc/driver/nvidia also exists in those without.
 CONTROL_DEVICE = Path("/dev/nvidiactl")
@@ -36,14 +36,10 @@ _PATHS = {
     pynvml.NVML_TOPOLOGY_NODE: "socket",
     pynvml.NVML_TOPOLOGY_SYSTEM: "between-sockets",
 }
-_ACCESS_FIX = "Check the permissions of /dev/nvidia*; under a scheduler, ask for a GPU (--gres=gpu:1)."
-_FIXES = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: REINSTALL_DRIVER,
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "Run `sudo modprobe nvidia`; after a kernel upgrade, reinstall and reboot.",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "Reboot to finish the driver's upgrade.",
-    pynvml.NVML_ERROR_NO_PERMISSION: _ACCESS_FIX,
-    pynvml.NVML_ERROR_OPERATING_SYSTEM: _ACCESS_FIX,
-}
+_DRIVER_FIX = (
+    "Reboot if it was just upgraded, or run `sudo modprobe nvidia`. Else look at `nvidia-smi`, `dmesg` and the "
+    "permissions of /dev/nvidia*. Under a scheduler, ask for a GPU; a container may need a restart."
+)
 
 
 @contextmanager
@@ -57,44 +53,39 @@ def session() -> Iterator[None]:
             pynvml.nvmlShutdown()
 
 
-def list_cards() -> tuple[Inventory, list[PhysicalCard]]:
-    """Return the inventory as far as the driver knows it, and the physical cards. It never raises."""
+def list_cards() -> Inventory:
+    """Return the inventory as far as the driver knows it. It never raises."""
     try:
         with session():
-            return _listing()
+            return inventory_of(*_listing(), optional(pynvml.nvmlSystemGetDriverVersion), NVIDIA)
     except pynvml.NVMLError as error:
-        return Inventory(problem=_problem(error)), []
+        return Inventory(problem=_problem(error))
 
 
-def _listing() -> tuple[Inventory, list[PhysicalCard]]:
-    cards, notices = [], []
+def _listing() -> tuple[list[Gpu], list[Notice]]:
+    gpus, notices = [], []
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
-            cards.append(_card(index))
-        except (pynvml.NVMLError, UnicodeDecodeError) as error:
+            gpus += _devices(index)
+        except (pynvml.NVMLError, ValueError) as error:
             # A scheduler denies access to other jobs' cards. That needs no warning.
             if getattr(error, "value", None) != pynvml.NVML_ERROR_NO_PERMISSION:
                 notices.append(Notice("gpu-unreadable", f"The driver cannot read GPU {index}: {error}."))
-    notices += [
-        Notice("gpu-unreadable", f"GPU {card.gpu.index} is in MIG mode and has no instance.")
-        for card in cards
-        if not card.devices
-    ]
-    return inventory_of(cards, notices, optional(pynvml.nvmlSystemGetDriverVersion), NVIDIA), cards
+    return gpus, notices
 
 
-def _card(index: int) -> PhysicalCard:
+def _devices(index: int) -> list[Gpu]:
+    """Return the card, or in MIG mode its instances, as only they can compute."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    gpu = _gpu(handle, handle, index)
     if not optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0]):
-        return PhysicalCard(gpu)
-    instances = {}
+        return [_gpu(handle, handle, index)]
+    instances = []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with suppress(pynvml.NVMLError):  # an empty slot, or another job's instance
-            part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
-            ids = f"{pynvml.nvmlDeviceGetGpuInstanceId(part)}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
-            instances[f"MIG-{gpu.uuid}/{ids}"] = _gpu(part, handle, index)
-    return PhysicalCard(gpu, instances)
+            instances.append(_gpu(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot), handle, index))
+    if not instances:
+        raise ValueError("it is in MIG mode and has no instance")
+    return instances
 
 
 def _gpu(handle: Any, card: Any, index: int) -> Gpu:
@@ -115,10 +106,11 @@ def _gpu(handle: Any, card: Any, index: int) -> Gpu:
 
 
 def _problem(error: Any) -> DriverFault:
-    if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND and not CONTROL_DEVICE.exists():
+    lacks_library = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    if lacks_library and not CONTROL_DEVICE.exists():
         fix = "To use a GPU, install the driver; start a container with `docker run --gpus all`."
         return DriverFault("No NVIDIA driver is installed.", fix, "no-driver")
-    fix = _FIXES.get(error.value, "Look at `nvidia-smi` and `dmesg`; in a container, restart the container.")
+    fix = REINSTALL_DRIVER if lacks_library else _DRIVER_FIX
     return DriverFault(f"The NVIDIA driver is installed, but does not work ({error}).", fix)
 
 

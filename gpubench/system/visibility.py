@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from gpubench.machine_info import Gpu
 from gpubench.makers import AMD, AMD_UUID, VISIBILITY_VARIABLES, maker_of
 from gpubench.result import Notice
-from gpubench.system.driver import Inventory, PhysicalCard
+from gpubench.system.driver import Inventory
 
 VARIABLE, HIP_VARIABLE, ROCR_VARIABLE = VISIBILITY_VARIABLES
 _HIDE_ALL = ("", "-1", "none", "void", "nodevfiles")  # what people and schedulers write on purpose
@@ -30,64 +31,43 @@ def visible_only(env: Mapping[str, str], uuids: Sequence[str]) -> dict[str, str]
     return {**env, **hidden, VARIABLE: ",".join(uuids) or "-1"}
 
 
-def seen_by_hip(listed: Inventory, cards: Sequence[PhysicalCard], env: Mapping[str, str]) -> Inventory:
-    """Return the inventory with those of AMD's `cards`, which are in HIP's order, that `env` leaves visible.
+def seen_by_hip(listed: Inventory, env: Mapping[str, str]) -> Inventory:
+    """Return the inventory with those of AMD's cards that `env` leaves visible.
 
     ROCR_VISIBLE_DEVICES chooses first. HIP_VISIBLE_DEVICES, or without it CUDA's variable, chooses among what is left.
     """
-    found = replace(listed, visible=[card.gpu for card in cards], variable=HIP_VARIABLE)
+    found = replace(listed, variable=HIP_VARIABLE)
     for variable in (ROCR_VARIABLE, HIP_VARIABLE if HIP_VARIABLE in env else VARIABLE):
         if variable in env and found.visible:
-            visible, notices = parse_visible(env[variable], [PhysicalCard(gpu) for gpu in found.visible], variable)
+            visible, notices = parse_visible(env[variable], found.visible, variable)
             if found.mask is None or len(visible) < len(found.visible):
                 found = replace(found, variable=variable, mask=env[variable])
             found = replace(found, visible=visible, notices=found.notices + notices)
     return found
 
 
-def parse_visible(
-    value: str | None, cards: Sequence[PhysicalCard], variable: str = VARIABLE
-) -> tuple[list[Gpu], list[Notice]]:
-    """Return the devices that `value` selects, in its order, and any warnings. Numbers index `cards`."""
+def parse_visible(value: str | None, gpus: Sequence[Gpu], variable: str = VARIABLE) -> tuple[list[Gpu], list[Notice]]:
+    """Return those of `gpus` that `value` selects, in its order, and any warning."""
+    cards = [next(devices) for _, devices in groupby(gpus, lambda gpu: gpu.index)]  # in MIG mode, the first instance
     if value is None:
-        return _one_instance([gpu for card in cards for gpu in card.devices[:1]]), []
+        return _one_instance(cards), []
     if hides_all(value):
         return [], []
     entries = [entry.strip() for entry in value.rstrip(", ").split(",")]
-    maker = maker_of(cards[0].gpu.uuid if cards else None)
     found: list[Gpu] = []
     for entry in entries:
-        by_uuid = (entry if maker is AMD else entries[0]).startswith(_UUID)  # CUDA takes no mixture
-        gpu = (_by_uuid if by_uuid else _by_index)(entry, cards)
-        if gpu is None:
-            why = f"{entry!r} names no single GPU here, so {maker.runtime} ignores it and all after it"
-            return _one_instance(found), [_notice(variable, value, why)]
-        if gpu in found:
-            why = f"{entry!r} names a GPU a second time, so {'PyTorch' if maker is AMD else 'CUDA'} shows none"
-            return [], [_notice(variable, value, why)]
-        found.append(gpu)
+        if (entry if maker_of(gpus[0].uuid) is AMD else entries[0]).startswith(_UUID):  # CUDA takes no mixture
+            matches = [gpu for gpu in gpus if entry.startswith(_UUID) and gpu.uuid.startswith(entry)]
+        else:
+            number = re.match(r"\+?[0-9]{1,9}", entry)  # CUDA ignores what follows the digits
+            matches = cards[int(number[0]) :][:1] if number else []
+        seen = f"In {variable}={value}, {entry!r} names"
+        if len(matches) != 1:
+            return _one_instance(found), [Notice("visible-devices", f"{seen} no single GPU, so the list ends there.")]
+        if matches[0] in found:
+            return [], [Notice("visible-devices", f"{seen} a GPU a second time, so none is visible.")]
+        found += matches
     return _one_instance(found), []
-
-
-def _notice(variable: str, value: str, why: str) -> Notice:
-    return Notice("visible-devices", f"In {variable}={value}, {why}.")
-
-
-def _by_index(entry: str, cards: Sequence[PhysicalCard]) -> Gpu | None:
-    number = re.match(r"\+?[0-9]{1,9}", entry)  # CUDA ignores what follows the digits
-    if not number or int(number.group()) >= len(cards):
-        return None
-    return next(iter(cards[int(number.group())].devices), None)
-
-
-def _by_uuid(entry: str, cards: Sequence[PhysicalCard]) -> Gpu | None:
-    if not entry.startswith(_UUID):
-        return None
-    matches = [card.devices[0] for card in cards if card.devices and card.gpu.uuid.startswith(entry)]
-    for card in cards:
-        instances = (card.instances or {}).items()
-        matches += [gpu for name, gpu in instances if entry == name or gpu.uuid.startswith(entry)]
-    return matches[0] if len(matches) == 1 else None
 
 
 def _one_instance(gpus: list[Gpu]) -> list[Gpu]:

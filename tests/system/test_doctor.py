@@ -9,8 +9,7 @@ from gpubench.cli.main import main
 from gpubench.engine_specs import ENGINES, Installation
 from gpubench.machine_info import Machine
 from gpubench.result import Failure
-from gpubench.system.doctor.checks import explain_failure, findings
-from gpubench.system.doctor.facts import Facts
+from gpubench.system.doctor import Facts, explain_failure, findings
 from gpubench.system.driver import DriverFault
 from gpubench.system.gpus import Inventory
 from tests.system.cards import CARDS, healthy_probe, inventory
@@ -30,7 +29,7 @@ def run(monkeypatch):
     """Runs the command on a made-up machine; `changes` alter the healthy worker's report."""
 
     def invoke(machine, *flags, installation=WHEEL, clashing=(), **changes):
-        monkeypatch.setattr("gpubench.system.doctor.checks.clashing_libraries", lambda: clashing)
+        monkeypatch.setattr("gpubench.system.doctor.clashing_libraries", lambda: clashing)
         monkeypatch.setattr(doctor, "probe", lambda chosen, *_: healthy_probe(chosen, **changes))
         monkeypatch.setattr(doctor, "discover", lambda env: machine)
         monkeypatch.setattr(ENGINES["tensorflow"], "installation", lambda *_: installation)

@@ -7,8 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpubench.result import Failure
-from gpubench.system.doctor.checks import explain_failure, findings
-from gpubench.system.doctor.facts import Facts
+from gpubench.system.doctor import Facts, explain_failure, findings
 from gpubench.system.gpus import Inventory
 from tests.system.cards import CARDS, inventory
 

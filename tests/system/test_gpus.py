@@ -7,12 +7,9 @@ from hypothesis import strategies as st
 
 from gpubench.errors import DeviceError, UsageError
 from gpubench.system import nvml
-from gpubench.system.driver import PhysicalCard
 from gpubench.system.gpus import choose, discover
 from gpubench.system.visibility import parse_visible
 from tests.system.cards import CARDS, inventory
-
-PLAIN = [PhysicalCard(gpu) for gpu in CARDS]
 
 
 def codes(notices):
@@ -46,13 +43,13 @@ def visible_names(mask=None):
     ],
 )
 def test_the_variable_is_read_as_cuda_reads_it(value, expected, warns):
-    visible, notices = parse_visible(value, PLAIN)
+    visible, notices = parse_visible(value, CARDS)
     assert ([gpu.index for gpu in visible], bool(notices)) == (expected, warns)
 
 
 @given(st.text("0123-, GPUc", max_size=12), st.text("0123-, GPUcal", max_size=6), st.booleans())
 def test_no_choice_widens_the_variable_or_repeats_a_card(mask, text, as_ids):
-    visible, _ = parse_visible(mask, PLAIN)
+    visible, _ = parse_visible(mask, CARDS)
     try:
         chosen, _ = choose(inventory(visible, mask=mask), *(("auto", text) if as_ids else (text, None)))
     except UsageError:
@@ -82,10 +79,18 @@ def test_a_mig_instance_is_a_device_and_a_process_sees_one(driver):
     driver(MIG=1, CUDA=-1)
     cards = discover(os.environ).cards
     assert [(gpu.index, gpu.memory_bytes >> 30) for gpu in cards] == [(0, 16), (1, 80), (2, 5), (2, 20)]
-    parent = cards[2].uuid.replace("MIG", "GPU").replace("d", "c")
-    for mask in ("MIG-ee", "MIG-ee,MIG-dd", f"MIG-{parent}/4/0"):
+    for mask in ("MIG-ee", "MIG-ee,MIG-dd"):
         assert visible_names(mask) == ["Split Card MIG 3g"]
     assert visible_names("0,2") == ["Split Card MIG 1g"]
+
+
+def test_a_mig_instances_older_name_is_left_to_cuda(driver, monkeypatch):
+    driver(MIG=1, CUDA=-1)
+    instance, env = discover(os.environ).cards[3], {**os.environ, "CUDA_VISIBLE_DEVICES": "MIG-GPU-cccccccc/4/0"}
+    unconfirmed = discover(env)
+    assert (unconfirmed.visible, codes(unconfirmed.notices)) == ([], ["visible-devices"])
+    monkeypatch.setattr("gpubench.system.cuda_child.ask", lambda *_: {"uuids": [instance.uuid[4:]]})
+    assert (discover(env).visible, discover(env).notices) == ([instance], [])
 
 
 @pytest.mark.parametrize(
@@ -176,7 +181,7 @@ def test_choices_are_made_among_the_visible_cards(gpus, ids, expected):
         ("auto", "-1", "usage", "must list"),
         ("cpu", "0", "usage", "contradicts"),
         ("1", "0,1", "usage", "contradicts"),
-        ("0,1", None, "usage", "use --gpu-ids 0,1"),
+        ("0,1", None, "usage", "use --gpu-ids"),
         ("-2", None, "usage", "auto, all, cpu or a count"),
     ],
 )

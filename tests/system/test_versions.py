@@ -17,7 +17,7 @@ from gpubench.result import Attempt, Failure
 from gpubench.storage.runs.history import History
 from gpubench.system import nvml
 from gpubench.system.cuda_paths import clashing_libraries, worker_environment
-from gpubench.system.doctor.checks import explain_failure
+from gpubench.system.doctor import explain_failure
 from gpubench.system.gpus import choose, discover
 from gpubench.system.machine import describe
 from tests.nights import START, night, steady

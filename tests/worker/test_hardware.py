@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -52,3 +53,11 @@ def test_only_copies_run_on_the_cards_socket_and_only_on_cores_that_are_allowed(
     job = SimpleNamespace(hardware=work, devices=SimpleNamespace(kind="cpu"))
     hardware.run(engine, job, Replicas(), SimpleNamespace(send=lambda event: None))
     assert seen == [{max(allowed)}, allowed, allowed, allowed]
+
+
+@pytest.mark.parametrize(("members", "factor"), [([0, 1], 1), ([0, 1, 2], 4 / 3)])
+def test_bus_bandwidth_follows_the_formula(monkeypatch, members, factor):
+    monkeypatch.setattr(Replicas, "count", 3)
+    engine = SimpleNamespace(all_reduce=lambda *_: SimpleNamespace(sums=list, run=lambda times: time.sleep(0.002)))
+    [found] = hardware.all_reduces(engine, Replicas(), [members], 4096, 0.002)
+    assert found.bus_gb_per_second * 1e9 * found.seconds / found.bytes == pytest.approx(factor)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from gpubench.analysis.hardware.burn_in import EMERGENCIES, HEAT
 from gpubench.analysis.hardware.cards import GIB, card_of, find_card
-from gpubench.analysis.hardware.healthy import is_implausible
-from gpubench.analysis.hardware.wiring import FULL_WIDTH, MESH_NVLINKS, built_link, narrowest_link
-from gpubench.hardware_report import COPIES, BurnInDevice, CardState, Cause, DeviceReport, Verdict
-from gpubench.makers import Maker, maker_of
+from gpubench.analysis.hardware.healthy import FULL_WIDTH, built_link, is_implausible, narrowest_link
+from gpubench.analysis.hardware.links import MESH_NVLINKS
+from gpubench.hardware_report import COPIES, BurnInDevice, Cause, DeviceReport, Verdict
+from gpubench.makers import maker_of
 
 _RETURN = "Send this report and the output of {0.bug_report} to the vendor."
 _RESET = "Reset the card ({0.reset}) or reboot, then run `gpubench hardware --burn-in 10m`."
@@ -36,41 +36,33 @@ def causes_of(
     yield from (("slow" if reasons & EMERGENCIES else "ok", cause) for cause in inside)
     if any(is_implausible(figure, figure.rated) for figure in device.tests):
         seen = "It measured far above its rating, so the timing is wrong or the card is not the one named."
-        yield "unknown", Cause("above-rating", seen, f"Test again with {maker_of(device.uuid).other_software}.")
-    link = list(_link_faults(device)) or _slow_copies(device)
-    yield from (("ok", cause) for cause in (*link, *_as_built(device)))
+        yield "unknown", Cause("above-rating", seen, "Test again with another engine or version of it.")
+    yield from (("ok", cause) for cause in (*_link_faults(device), *_as_built(device)))
 
 
 def _alarms(
     device: DeviceReport, burn_in: BurnInDevice | None, devices: Sequence[DeviceReport]
 ) -> Iterator[tuple[Verdict, Cause]]:
     """Yield wrong results, and all that the driver calls broken: `faulty` where results are at risk."""
-    maker = maker_of(device.uuid)
-    send = _RETURN.format(maker)
+    maker, state = maker_of(device.uuid), device.state
+    send, reset = _RETURN.format(maker), _RESET.format(maker)
     wrong = sum(figure.wrong for figure in device.tests) + (burn_in.wrong_results if burn_in else 0)
     if wrong:
         fix = f"Do not train on it. Undo any overclock and test again. {send if device.uuid else ''}".strip()
         yield "faulty", Cause("wrong-results", f"It computed {wrong:,} wrong result{'s' if wrong > 1 else ''}.", fix)
-    yield from (("faulty", cause) for cause in _memory(device.state, maker))
-    for xid in device.state.xids:
+    if state.new_memory_errors or state.remapping_failed:
+        yield "faulty", Cause("memory-errors", "Its memory had errors that it could not correct or remap.", send)
+    elif state.earlier_memory_errors:
+        seen = f"Uncorrected memory errors before the test, since the driver loaded: {state.earlier_memory_errors:,}."
+        yield "faulty", Cause("earlier-memory-errors", seen, reset)
+    if state.remapping_pending:
+        yield "faulty", Cause("remapping-pending", "A bad part of its memory is in use: remapping is pending.", reset)
+    for xid in state.xids:
         fix = f"Look for its line in `dmesg`. {'A program can cause this one.' if xid in _PROGRAMS_XIDS else send}"
         yield _XIDS.get(xid, "ok"), Cause("xid", f"The driver reported Xid {xid} during the test.", fix)
     if dead := _dead_nvlinks(device, devices):
         seen = f"{maker.link} is down on {dead} of its links."
         yield "slow", Cause("dead-nvlink", seen, f"Look at {maker.links}, and reboot. {send}")
-
-
-def _memory(state: CardState, maker: Maker) -> Iterator[Cause]:
-    send, reset = _RETURN.format(maker), _RESET.format(maker)
-    if state.new_memory_errors:
-        yield Cause("memory-errors", f"Uncorrected memory errors during the test: {state.new_memory_errors:,}.", send)
-    elif state.remapping_failed:
-        yield Cause("memory-errors", "It could not replace a bad row of its memory.", send)
-    elif state.earlier_memory_errors:
-        seen = f"Uncorrected memory errors before the test, since the driver loaded: {state.earlier_memory_errors:,}."
-        yield Cause("earlier-memory-errors", seen, reset)
-    if state.remapping_pending:
-        yield Cause("remapping-pending", "A bad part of its memory stays in use: its remapping is pending.", reset)
 
 
 def _dead_nvlinks(device: DeviceReport, devices: Sequence[DeviceReport]) -> int:
@@ -113,31 +105,26 @@ def _unexplained(device: DeviceReport, reasons: set[str], memory_is_slow: bool) 
     if "application-clocks" in reasons:
         fix = "Release them with `sudo nvidia-smi -rgc` and `sudo nvidia-smi -rac`."
         return Cause("clocks-set", "A setting holds its clocks down.", fix)
-    fix = f"Test again on an idle host, and with {maker.other_software}. If it stays slow: {_RETURN.format(maker)}"
-    if "power-cap" not in reasons:
-        return Cause("unexplained", "It is slow, and the driver shows no reason.", fix)
+    fix = f"Test again on an idle host, with another version of {maker.platform}. {_RETURN.format(maker)}"
     card = card_of(device)
-    if card and card.kind in ("capped", "low-power") and not memory_is_slow:
+    if "power-cap" in reasons and card and card.kind in ("capped", "low-power") and not memory_is_slow:
         seen = "Its default power limit holds it back, and further than it does healthy cards of its kind."
         return Cause("power-cap", seen, f"A hot card gets less from each watt, so check its cooling. {fix}")
-    return Cause("unexplained", "It is slow. The driver shows only its power cap, which healthy cards reach too.", fix)
+    return Cause("unexplained", "It is slow, and the driver shows nothing that healthy cards do not.", fix)
 
 
 def _link_faults(device: DeviceReport) -> Iterator[Cause]:
+    """Yield the first thing that holds its copies back."""
     built, state = built_link(device), device.state
+    copies = [figure for figure in device.tests if figure.test in COPIES and figure.pinned is not False]
+    fix = "Reseat the card; check any riser, and bifurcation in the BIOS."
     if built and state.pcie_width and state.pcie_width < built.width:
-        fix = "Reseat the card; check any riser, and bifurcation in the BIOS."
         yield Cause("narrow-link", f"Under load its PCIe link was x{state.pcie_width}, not x{built.width}.", fix)
-    if built and state.pcie_generation and state.pcie_generation < built.generation:
+    elif built and state.pcie_generation and state.pcie_generation < built.generation:
         seen = f"Under load its link ran at PCIe {state.pcie_generation}, not {built.generation}."
         yield Cause("old-link", seen, "Check the slot's generation in the BIOS, and any riser.")
-
-
-def _slow_copies(device: DeviceReport) -> Iterator[Cause]:
-    copies = [figure for figure in device.tests if figure.test in COPIES and figure.pinned is not False]
-    topology = maker_of(device.uuid).topology
-    fix = f"Stop other work on the host, and see in {topology} whether the card shares a PCIe switch."
-    if any(figure.verdict == "slow" for figure in copies):
+    elif any(figure.verdict == "slow" for figure in copies):
+        fix = "Stop other work on the host, and see in `lspci -t` whether the card shares a PCIe switch."
         yield Cause("slow-copies", "Its copies are slow, and the driver shows no fault in its link.", fix)
     elif not device.state.other_use and any(figure.value < (figure.expected_low or 0) for figure in copies):
         seen = "Its copies are slower than its own link. The links above it are hidden, and may be built narrower."

@@ -21,20 +21,11 @@ NO_DIRECT_IO = Cause(
     "Its file system cannot be made to read past its cache, so only writes were measured.",
     "Time its reads with `gpubench diagnose` on data larger than the host's memory.",
 )
-# For each figure: its cause when it falls short, and the wording.
+# In the order of `Disk.figures`, the cause for one that falls short, and its fix.
 _SHORT = {
-    "slow-reads": (
-        "It reads {:.3g} GB/s, and ResNet-50 on these cards needs {:.3g}.",
-        "Keep the data on a local NVMe drive, or check the volume's throughput limit.",
-    ),
-    "slow-writes": (
-        "It writes {:.3g} GB/s, and hourly checkpoints of these cards need {:.3g}.",
-        "Write checkpoints to faster storage, or less often.",
-    ),
-    "slow-small-files": (
-        "It serves {:,.0f} small files a second, and ResNet-50 on these cards needs {:,.0f}.",
-        "Pack the examples into large shards, or copy them to a local NVMe drive.",
-    ),
+    "slow-reads": "Keep the data on a local NVMe drive, or check the volume's throughput limit.",
+    "slow-writes": "Write checkpoints to faster storage, or less often.",
+    "slow-small-files": "Pack the examples into large shards, or copy them to a local NVMe drive.",
 }
 
 
@@ -56,14 +47,13 @@ def judge_disk(disk: Disk, devices: Sequence[DeviceReport]) -> Disk:
     disk = structs.replace(
         disk, needed_read_gb_per_second=read, needed_write_gb_per_second=write, needed_files_per_second=files
     )
-    pairs = [(rate, need) for _, _, rate, need in disk.figures]
     short = [
-        Cause(code, seen.format(rate, need), fix)
-        for (code, (seen, fix)), (rate, need) in zip(_SHORT.items(), pairs, strict=True)
+        Cause(code, f"Its {name} test reaches {rate:,.2f} {unit}, and training on these cards needs {need:,.2f}.", fix)
+        for (code, fix), (name, unit, rate, need) in zip(_SHORT.items(), disk.figures, strict=True)
         if rate is not None and need is not None and rate < need
     ]
     causes = [cause for cause in disk.causes if cause.code not in _SHORT] + short
-    verdict: Verdict = "slow" if short else "unknown" if any(None in pair for pair in pairs) else "ok"
+    verdict: Verdict = "slow" if short else "unknown" if any(None in figure for figure in disk.figures) else "ok"
     is_faulty = any(cause.code == "disk-errors" for cause in causes)
     return structs.replace(disk, verdict="faulty" if is_faulty else verdict, causes=causes)
 

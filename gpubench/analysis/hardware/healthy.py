@@ -1,4 +1,4 @@
-"""Judge one figure: against what its kind of card reaches when healthy, and against its siblings."""
+"""Judge one figure: against what its kind of card and its link reach when healthy, and against its siblings."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from gpubench.analysis.hardware.cards import card_of
-from gpubench.analysis.hardware.wiring import NARROWEST_UPLINK, gb_per_second, narrowest_link
 from gpubench.hardware_report import COPIES, DeviceReport, Figure, HardwareReport, PcieLink, Verdict
 
 # The least share of the rated figure that counts as healthy. Each lies below what such cards sustain, and above half
@@ -31,6 +30,10 @@ _DOUBLED_FP32, DOUBLED_FP32_LOW = ("8.6", "8.9", "12.0"), 0.42
 # Healthy siblings differ by up to a tenth under a power limit. Copies differ more, by the socket that they cross.
 SIBLING_LOW, SIBLING_COPY_LOW = 0.85, 0.65
 
+FULL_WIDTH = 16  # of every card in the table
+OLDEST_HOST = 3  # a host that offers an older PCIe generation than this is set up wrongly
+NARROWEST_UPLINK = PcieLink(OLDEST_HOST, 8)  # that is assumed where the way to the CPU is hidden
+
 
 def reference(device: DeviceReport, figure: Figure) -> tuple[float | None, float]:
     """Return the rated figure, and the least share of it that is healthy."""
@@ -43,6 +46,33 @@ def reference(device: DeviceReport, figure: Figure) -> tuple[float | None, float
     if figure.precision == "fp32" and card.compute_capability in _DOUBLED_FP32:
         low = min(low, DOUBLED_FP32_LOW)
     return card.tflops(figure.precision) if figure.precision else card.memory_gbps, low
+
+
+def gb_per_second(link: PcieLink) -> float:
+    """Return what a link carries in one direction, before the packets' overhead."""
+    per_lane = 0.25 * link.generation if link.generation < 3 else 2 ** (link.generation - 3) * 128 / 130
+    return float(per_lane * link.width)
+
+
+def built_link(device: DeviceReport) -> PcieLink | None:
+    """Return the best link that the card and its slot share. None if that is unknown, or is not PCIe."""
+    card, state = card_of(device), device.state
+    newest = card.pcie_gen if card else state.max_pcie_width and state.max_pcie_generation
+    if not newest or device.is_mig:
+        return None
+    offered = [state.max_pcie_generation or newest, *(slot.generation for slot in state.pcie_route[:1])]
+    widths = [state.max_pcie_width or FULL_WIDTH, *(slot.width for slot in state.pcie_route[:1])]
+    # These are sold for slots of either width, and a virtual machine does not show which it has.
+    if card and card.kind == "low-power" and state.pcie_width == 8 and not state.pcie_route:
+        widths.append(8)
+    return PcieLink(min(newest, max(min(offered), OLDEST_HOST)), min(widths))
+
+
+def narrowest_link(device: DeviceReport) -> PcieLink | None:
+    """Return the link that limits the card's copies, as built: its own, or a switch's uplink. Neither is a fault."""
+    own = built_link(device)
+    uplinks = [PcieLink(max(link.generation, OLDEST_HOST), link.width) for link in device.state.pcie_route[1:]]
+    return own and min([own, *uplinks], key=gb_per_second)
 
 
 def share_of_siblings(value: float, values: Sequence[float], quantile: float = 0.75) -> float | None:

@@ -34,10 +34,10 @@ def joined(
     addresses = [report.hosts[0].address for report in reports]
     network = network_of(addresses, reachable_floors(floors, reports), exchanges)
     slow = network.slow_hosts()
-    judged = [
-        structs.replace(each, devices=_devices(each, starts), verdict=_verdict(each, network, slow))
-        for each in exchanges
-    ]
+    used, judged = min(len(report.devices) for report in reports), []  # each host exchanged on so many devices
+    for each in exchanges:
+        devices = [starts[host] + at for host in each.hosts for at in range(used)]
+        judged.append(structs.replace(each, devices=devices, verdict=_verdict(each, network, slow)))
     hosts = [_host(reports, place, network, place in slow) for place in range(len(reports))]
     causes = list(_unexplained(judged, {place: hosts[place].verdict for place in slow}))
     verdict = worst([*(host.verdict for host in hosts), *(each.verdict for each in judged if each.verdict in FAILING)])
@@ -70,12 +70,6 @@ def reachable_floors(floors: Sequence[float], reports: Sequence[HardwareReport])
         inside = inside or [figure.value for figure in report.devices[0].tests if figure.test in COPIES]
         lowered.append(min(floor * used / count, _INSIDE_SHARE * max(inside)) if inside else floor * used / count)
     return lowered
-
-
-def _devices(exchange: AllReduce, starts: list[int]) -> list[int]:
-    """Return the devices that took part: of each host, as many as the smallest has."""
-    each = min(end - start for start, end in itertools.pairwise(starts))
-    return [starts[host] + device for host in exchange.hosts for device in range(each)]
 
 
 def _verdict(exchange: AllReduce, network: Network, slow: list[int]) -> Verdict:

@@ -1,16 +1,15 @@
 """Judge the all-reduces, and find the pair or card that drags the rest down."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
 from gpubench.analysis.hardware.cards import card_of
-from gpubench.analysis.hardware.healthy import share_of_siblings
-from gpubench.analysis.hardware.wiring import MESH_NVLINKS, NARROWEST_UPLINK, gb_per_second, narrowest_link
+from gpubench.analysis.hardware.healthy import NARROWEST_UPLINK, gb_per_second, narrowest_link, share_of_siblings
 from gpubench.hardware_report import AllReduce, Cause, DeviceReport, Verdict
 from gpubench.makers import AMD, maker_of
-from gpubench.protocol import AllReduceMeasured
+
+Blame = tuple[int | None, Verdict, Cause]  # first the device's position, or None if no single card explains it
 
 PAIR_LOW = 0.65  # of the other pairs that are joined in the same way
 LARGE_BYTES = 64 * 2**20  # smaller messages measure latency
@@ -20,42 +19,25 @@ NVLINK_LOW = 0.07  # for each other card: above PCIe's best, and below two cards
 BOARD_LOW = 0.2  # for four cards or more; eight are published at 0.37 to 0.54
 NVLINK_GB_PER_SECOND = 50  # the rating of one link, at least, since the V100
 ANY_NVLINK_LOW = 16  # GB/s: what a single link of the first generation gives
+MESH_NVLINKS = 6  # cards with up to this many are joined in meshes, of which a virtual machine may have a part
 # AMD's boards have no switch: each of a card's seven links leads to one other card.
 XGMI_LINKS, XGMI_LOW = 7, 0.5  # of one direction of the links in use; two and eight MI300X reach 0.74 and 0.70
 PCIE_LOW = 0.05  # of the narrowest link: eight cards may share it, and pass their sums through the host's memory
 
-_LINK_FIX = "Look at {0.links} and {0.topology}; reseat the card, its riser or its bridge."
+_LINK_FIX = "Look at {0.links}; reseat the card, its riser or its bridge."
 _SUM_FIX = "Try again with NCCL_P2P_DISABLE=1. If the sums are then right, turn off ACS or the IOMMU."
 _PCIE_FIX = "Unset NCCL_P2P_DISABLE and NCCL_SHM_DISABLE, give /dev/shm room, and check ACS and the IOMMU."
 _FABRIC_FIX = "Unset NCCL_P2P_DISABLE, check {0.fabric}, and look at {0.links}."
 
 
-@dataclass
-class Links:
-    all_reduce: list[AllReduce]
-    blamed: dict[int, tuple[Verdict, Cause]] = field(default_factory=dict)  # by the device's position
-    causes: list[Cause] = field(default_factory=list)  # those that no single card explains
-
-
-def with_bandwidth(measured: AllReduceMeasured) -> AllReduce:
-    """Add the bus bandwidth as nccl-tests defines it, which does not depend on the number of devices."""
-    count = len(measured.devices)
-    bus = measured.bytes / measured.seconds * 2 * (count - 1) / count / 1e9
-    return AllReduce(bus_gb_per_second=bus, **structs.asdict(measured))
-
-
-def judge_links(measured: Sequence[AllReduce], devices: Sequence[DeviceReport]) -> Links:
-    pairs = [summed for summed in measured if len(summed.devices) == 2]
-    links = Links([structs.replace(summed, verdict=_verdict(summed, pairs, devices)) for summed in measured])
-    slow = [summed for summed in links.all_reduce if summed.verdict == "slow"]
-    maker = maker_of(devices[0].uuid)
-    if all(_nvlink_low(summed, pairs, devices) for summed in slow):
-        seen = f"The all-reduce is too slow for {maker.link}."
-        _blame(links, devices, "slow", Cause("no-nvlink", seen, _FABRIC_FIX.format(maker)))
-    else:
-        _blame(links, devices, "slow", Cause("slow-link", "The all-reduce is too slow even for PCIe.", _PCIE_FIX))
-    _blame(links, devices, "faulty", Cause("wrong-sum", "The all-reduce gives wrong sums.", _SUM_FIX))
-    return links
+def judge_links(measured: Sequence[AllReduce], devices: Sequence[DeviceReport]) -> tuple[list[AllReduce], list[Blame]]:
+    pairs, maker = [summed for summed in measured if len(summed.devices) == 2], maker_of(devices[0].uuid)
+    judged = [structs.replace(summed, verdict=_verdict(summed, pairs, devices)) for summed in measured]
+    slow = Cause("slow-link", "The all-reduce is too slow even for PCIe.", _PCIE_FIX)
+    if all(_nvlink_low(summed, pairs, devices) for summed in judged if summed.verdict == "slow"):
+        slow = Cause("no-nvlink", f"The all-reduce is too slow for {maker.link}.", _FABRIC_FIX.format(maker))
+    wrong = Cause("wrong-sum", "The all-reduce gives wrong sums.", _SUM_FIX)
+    return judged, [*_blame(judged, devices, "slow", slow), *_blame(judged, devices, "faulty", wrong)]
 
 
 def _board_rating(devices: Sequence[DeviceReport]) -> float | None:
@@ -118,24 +100,24 @@ def _is_in_mesh(pair: AllReduce, pairs: Sequence[AllReduce], devices: Sequence[D
     return pair.path == "nvlink" and any(linked.count(at) > 1 for at in few)
 
 
-def _blame(links: Links, devices: Sequence[DeviceReport], verdict: Verdict, of_machine: Cause) -> None:
-    """Explain the all-reduces with this verdict: by a card that is in two such pairs, by a pair, or by the machine."""
+def _blame(judged: list[AllReduce], devices: Sequence[DeviceReport], verdict: Verdict, whole: Cause) -> Iterator[Blame]:
+    """Explain the all-reduces with this verdict: by a card that is in two such pairs, by a pair, or by the `whole`."""
     count, link_fix = len(devices), _LINK_FIX.format(maker_of(devices[0].uuid))
-    pairs = [summed for summed in links.all_reduce if len(summed.devices) < count]
+    pairs = [summed for summed in judged if len(summed.devices) < count]
     bad = [pair for pair in pairs if pair.verdict == verdict]
     is_slow = verdict == "slow"
-    judged = [pair for pair in pairs if not (is_slow and pair.verdict == "unknown")]
+    telling = [pair for pair in pairs if not (is_slow and pair.verdict == "unknown")]
     code, what, fix = ("slow-link", "is slow", link_fix) if is_slow else ("wrong-sum", "gives wrong sums", _SUM_FIX)
-    if len(bad) in (0, len(judged)):
-        if any(summed.verdict == verdict for summed in links.all_reduce):
-            links.causes.append(of_machine)
+    if len(bad) in (0, len(telling)):
+        if any(summed.verdict == verdict for summed in judged):
+            yield None, verdict, whole
         return
     cards = [at for at in range(count) if sum(at in pair.devices for pair in bad) > 1]
     # A sound card between two bad ones is in two bad pairs too.
     cards = [at for at in cards if not {(at - 1) % count, (at + 1) % count} <= set(cards)]
     for at in cards:
-        links.blamed[at] = verdict, Cause(code, f"The all-reduce {what} with both of its neighbours.", fix)
+        yield at, verdict, Cause(code, f"The all-reduce {what} with both of its neighbours.", fix)
     for pair in bad:
         if not set(pair.devices) & set(cards):
             seen = "The all-reduce between devices {} and {} {}.".format(*pair.devices, what)
-            links.causes.append(Cause(code, seen, fix))
+            yield None, verdict, Cause(code, seen, fix)

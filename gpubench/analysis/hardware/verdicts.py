@@ -11,7 +11,6 @@ from gpubench.analysis.hardware.disk import judge_disk
 from gpubench.analysis.hardware.healthy import Siblings, judge_figure
 from gpubench.analysis.hardware.links import judge_links
 from gpubench.hardware_report import FAILING, BurnInDevice, Cause, DeviceReport, HardwareReport, Verdict
-from gpubench.makers import maker_of
 
 _BEST_FIRST: tuple[Verdict, ...] = ("ok", "unknown", "slow", "faulty")
 _BOARDS = (4, 8)  # how many cards a board has, if it joins them all
@@ -27,27 +26,29 @@ def judge(report: HardwareReport, siblings: Siblings | None = None) -> HardwareR
     Its cards are held against `siblings`, which by default are the host's own.
     """
     siblings = siblings or Siblings([report])
-    links = judge_links(report.all_reduce, report.devices)
+    all_reduce, blamed = judge_links(report.all_reduce, report.devices)
     burn_in = report.burn_in and judge_burn_in(report.burn_in, report.devices, siblings)
     devices = []
     for at, device in enumerate(report.devices):
         tests = [judge_figure(figure, device, siblings) for figure in device.tests]
         device = structs.replace(device, tests=tests)
         burnt = burn_in.devices[at] if burn_in else None
-        found = [*([links.blamed[at]] if at in links.blamed else []), *causes_of(device, burnt, report.devices)]
+        found = [(verdict, cause) for place, verdict, cause in blamed if place == at]
+        found += causes_of(device, burnt, report.devices)
         devices.append(_judge_device(device, burnt, found))
     missing = list(_missing_cards(report))
     verdicts = [device.verdict for device in devices]
     verdicts += ["unknown"] if missing else []
-    verdicts += [one.verdict for one in links.all_reduce if one.verdict in FAILING]
+    verdicts += [one.verdict for one in all_reduce if one.verdict in FAILING]
     disk = report.disk and judge_disk(report.disk, devices)
     verdicts += [disk.verdict] if disk else []
     # A burn-in comes last and may be stopped at will.
     if report.status in ("failed", "running") or (report.status == "interrupted" and not burn_in):
         verdicts.append("unknown")
-    own = {"verdict": worst(verdicts), "causes": [*links.causes, *missing], "disk": disk}
+    causes = [cause for place, _, cause in blamed if place is None] + missing
+    own = {"verdict": worst(verdicts), "causes": causes, "disk": disk}
     hosts = [structs.replace(host, **own) for host in report.hosts]
-    return structs.replace(report, **own, hosts=hosts, devices=devices, all_reduce=links.all_reduce, burn_in=burn_in)
+    return structs.replace(report, **own, hosts=hosts, devices=devices, all_reduce=all_reduce, burn_in=burn_in)
 
 
 def _missing_cards(report: HardwareReport) -> Iterator[Cause]:
@@ -55,9 +56,7 @@ def _missing_cards(report: HardwareReport) -> Iterator[Cause]:
     card, listed = card_of(report.devices[0]), len(report.machine.gpus)
     if card and card.nvlink_to_all and _BOARDS[0] < len(report.devices) == listed < _BOARDS[1]:
         seen = f"The driver lists {listed} of {card.name}, whose board has {_BOARDS[1]}: {_BOARDS[1] - listed} missing."
-        logged = maker_of(report.devices[0].uuid).lost_card
-        fix = f"Unless you were given only these, look for the rest in `lspci`, and for {logged} in `dmesg`."
-        yield Cause("missing-card", seen, fix)
+        yield Cause("missing-card", seen, "Unless you were given only these, look for the rest in `lspci` and `dmesg`.")
 
 
 def _judge_device(

@@ -13,8 +13,7 @@ from gpubench.execution.probe import probe
 from gpubench.planning.engine_choice import chosen_engine
 from gpubench.report.files.exports import json_text
 from gpubench.report.terminal.console import printable, say, stderr, stdout
-from gpubench.system.doctor.checks import examined, findings
-from gpubench.system.doctor.facts import Facts, Finding
+from gpubench.system.doctor import Facts, Finding, examined, findings
 from gpubench.system.gpus import ASK_DOCTOR, choose, discover, names
 from gpubench.system.machine import describe
 

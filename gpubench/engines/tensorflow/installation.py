@@ -12,17 +12,11 @@ from gpubench.system import cuda_child
 from gpubench.system.cgroups import read_text
 from gpubench.system.cuda_paths import capabilities_in, missing_compiler_files, worker_environment
 
-# TensorFlow ignores every GPU if one of these will not load. The values are the header macro that holds the
-# library's major version, and the version to assume without that header.
-REQUIRED_LIBRARIES = {
-    "cudart": ("CUDART", "12"),
-    "cublas": ("CUBLAS", "12"),
-    "cublasLt": ("CUBLAS", "12"),
-    "cufft": ("CUFFT", "11"),
-    "cusolver": ("CUSOLVER", "11"),
-    "cusparse": ("CUSPARSE", "12"),
-    "cudnn": ("CUDNN", "9"),
-}
+# TensorFlow ignores every GPU if one of these will not load.
+REQUIRED_LIBRARIES = (
+    "libcuda.so.1", "libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12",
+    "libcufft.so.11", "libcusolver.so.11", "libcusparse.so.12", "libcudnn.so.9",
+)  # fmt: skip
 _HEADER = "include/external/local_config_cuda/cuda/cuda/cuda_config.h"
 
 
@@ -30,16 +24,11 @@ def examine(env: Mapping[str, str], uuids: Sequence[str], build: Mapping[str, An
     if not uuids:
         return Installation()
     worker, wheel = worker_environment(env, uuids), _wheel_folder()
-    # Newer wheels leave these facts out of their build info, but keep them in a header.
-    macros = dict(re.findall(r"#define TF_(\w+) (.*)", read_text(wheel / _HEADER) if wheel else ""))
-    libraries = ["libcuda.so.1"] + [
-        f"lib{name}.so." + macros.get(f"{macro}_VERSION", usual).strip('" ')
-        for name, (macro, usual) in REQUIRED_LIBRARIES.items()
-    ]
+    # Newer wheels leave their capabilities out of their build info, but keep them in a header.
+    in_header = re.findall(r"#define TF_CUDA_COMPUTE_CAPABILITIES (.*)", read_text(wheel / _HEADER) if wheel else "")
     return Installation(
-        capabilities=capabilities_in(build.get("cuda_compute_capabilities") or macros.get("CUDA_COMPUTE_CAPABILITIES")),
-        unloadable={name: error for name in libraries if (error := _load_error(name, worker, wheel))},
-        nccl_error=_load_error("libnccl.so.2", worker, wheel) if len(uuids) > 1 else None,
+        capabilities=capabilities_in(build.get("cuda_compute_capabilities") or in_header),
+        unloadable={name: error for name in REQUIRED_LIBRARIES if (error := _load_error(name, worker, wheel))},
         missing_compiler_files=missing_compiler_files(worker),
     )
 

@@ -14,17 +14,12 @@ from gpubench.worker.engine_api import check_sum, rank_pattern
 
 
 def framework_facts() -> dict[str, Any]:
-    gpus = []
-    for gpu in tf.config.list_physical_devices("GPU"):
-        details = tf.config.experimental.get_device_details(gpu)
-        capability = ".".join(map(str, details.get("compute_capability") or ()))
-        gpus.append({"name": details.get("device_name", gpu.name), "compute_capability": capability or None})
     return {
         "tensorflow": tf.version.VERSION,
         "keras": keras.version(),
         "cuda_build": tf.test.is_built_with_cuda(),
         "build": dict(tf.sysconfig.get_build_info()),
-        "gpus": gpus,
+        "gpus": [gpu.name for gpu in tf.config.list_physical_devices("GPU")],
     }
 
 

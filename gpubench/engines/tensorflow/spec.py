@@ -35,7 +35,7 @@ class _TensorFlow(EngineSpec):
     compiles_on_gpus = True
     fixes = Fixes(
         cpu_build="Run `pip uninstall tensorflow-cpu tensorflow`, then `pip install 'tensorflow[and-cuda]'`.",
-        libraries="Run `pip install 'tensorflow[and-cuda]'`",
+        libraries="Run `pip install 'tensorflow[and-cuda]'` in gpubench's environment.",
         unseen_gpu="It skips a small card beside a larger one (leave that out with --gpu-ids); "
         "else TF_CPP_MAX_VLOG_LEVEL=3 makes it log why.",
         old_card="Leave it out with --gpu-ids, or use a newer card.",

@@ -18,7 +18,7 @@ from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.launch.signals import Caught
 from gpubench.execution.launch.supervise import OnEvent, supervise
 from gpubench.hardware_report import AllReduce, HardwareReport
-from gpubench.protocol import AnyEvent, HostsExchanged, NetworkWork, Phase
+from gpubench.protocol import AllReduceMeasured, AnyEvent, NetworkWork, Phase
 from gpubench.result import Failure, Notice
 from gpubench.system.adapters import line_rate_and_floor
 
@@ -57,7 +57,7 @@ def test_cluster(request: Request, peers: Peers, test_host: _TestHost, caught: C
         try:
             own = test_host(reports[index], on_event)
         except GpubenchError as error:
-            own = structs.replace(reports[index], error=Failure(error.kind, str(error), error.cause))
+            own = structs.replace(reports[index], error=Failure.of(error))
         reports[index] = structs.replace(own, error=None) if peers.failure() else own
         with caught.abruptly():
             show(Phase(name="Waiting for the other hosts' tests"))
@@ -107,7 +107,7 @@ def _exchange(
     )
 
     def on_event(event: AnyEvent) -> None:
-        found.extend(event.exchanges if isinstance(event, HostsExchanged) else ())
+        found.extend(event.exchanges if isinstance(event, AllReduceMeasured) else ())
         show(event)
 
     with scratch_folder() as folder:

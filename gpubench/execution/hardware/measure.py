@@ -30,8 +30,7 @@ from gpubench.storage.atomic import make_folder
 from gpubench.storage.hardware_reports import report_file, save_report
 from gpubench.storage.progress import Progress, silent
 from gpubench.storage.runs.ids import new_run_id, now
-from gpubench.system.card_watch import CardWatch
-from gpubench.system.doctor.checks import explain_failure
+from gpubench.system.doctor import explain_failure
 from gpubench.system.machine import describe
 from gpubench.system.monitor.sampler import Sampler
 from gpubench.system.pci import near_cores
@@ -73,13 +72,40 @@ def measure(request: Request, observer: Observer) -> HardwareOutcome | None:
 
 
 def _test_host(request: Request, progress: Progress, blank: HardwareReport, show: OnEvent) -> HardwareReport:
-    """Return the judged report of this host's own tests."""
-    free_bytes = free_memory(request.placement)
-    with CardWatch(request.placement.gpus) as watch:
-        if request.disk:  # first, because people end a burn-in with Ctrl-C
-            hosts = len(request.cluster.addresses) if request.cluster else 1
-            blank = structs.replace(blank, disk=measure_disk(request.disk, progress, hosts))
-        return _run_tests(request, free_bytes, Collector(blank, watch, request.burn_in_seconds), show)
+    """Return the judged report of this host's own tests, as far as they got."""
+    work, saved_at = _work(request), -SAVE_EVERY_SECONDS
+    if request.disk:  # first, because people end a burn-in with Ctrl-C
+        hosts = len(request.cluster.addresses) if request.cluster else 1
+        blank = structs.replace(blank, disk=measure_disk(request.disk, progress, hosts))
+
+    def so_far(**ending: Any) -> HardwareReport:
+        return judge(structs.replace(collector.report(), **ending))
+
+    def on_event(event: AnyEvent) -> None:
+        nonlocal saved_at
+        show(collector.add(event) or event)
+        if request.is_chief and isinstance(event, BurnInMeasured) and event.seconds - saved_at >= SAVE_EVERY_SECONDS:
+            saved_at = event.seconds
+            with suppress(GpubenchError):  # the last save reports it
+                save_report(so_far(status="running"), request.runs_dir)
+
+    with Collector(blank, request.placement.gpus, request.burn_in_seconds) as collector:
+        try:
+            with scratch_folder() as folder:  # raising within it keeps the worker's log
+                job, began = hardware_job(request.engine, request.placement.devices, folder, work), time.time()
+                with Sampler(folder / MONITOR_FILE, []) as sampler:  # of the host alone: the collector reads the cards
+                    _, ending = try_job(job, on_event, sampler)
+                for notice in sampler.summary([(began, time.time())], None)[1]:
+                    collector.add(Warned(notice=notice))
+                if ending.failure:
+                    raise _error(ending.failure, collector.stage, request)
+        except (StoppedBySignal, GpubenchError) as error:
+            if not any(device.tests for device in collector.report().devices):
+                raise
+            if isinstance(error, GpubenchError):
+                return so_far(status="failed", error=Failure.of(error))
+            return so_far(status="interrupted")
+        return so_far(status="interrupted" if ending.interrupted else "ok")
 
 
 def _store(report: HardwareReport, request: Request, observer: Observer) -> None:
@@ -107,8 +133,8 @@ def _blank_report(request: Request) -> HardwareReport:
     )
 
 
-def _work(request: Request, free_bytes: list[int]) -> HardwareWork:
-    gpus = request.placement.gpus
+def _work(request: Request) -> HardwareWork:
+    gpus, free_bytes = request.placement.gpus, free_memory(request.placement)
     return HardwareWork(
         tests=["matmul", "memory", *(COPIES if gpus else ())],
         precisions=[precisions_of(gpu) for gpu in gpus] or [precisions_of(None)] * len(free_bytes),
@@ -118,40 +144,6 @@ def _work(request: Request, free_bytes: list[int]) -> HardwareWork:
         all_reduce=len(free_bytes) > 1 and not any(gpu.uuid.startswith("MIG-") for gpu in gpus),
         burn_in_seconds=request.burn_in_seconds,
     )
-
-
-def _run_tests(request: Request, free_bytes: list[int], collector: Collector, show: OnEvent) -> HardwareReport:
-    """Run the worker, and return the judged report of all that it found."""
-    saved_at = -SAVE_EVERY_SECONDS
-
-    def so_far(**ending: Any) -> HardwareReport:
-        return judge(structs.replace(collector.report(), **ending))
-
-    def on_event(event: AnyEvent) -> None:
-        nonlocal saved_at
-        show(collector.add(event) or event)
-        if request.is_chief and isinstance(event, BurnInMeasured) and event.seconds - saved_at >= SAVE_EVERY_SECONDS:
-            saved_at = event.seconds
-            with suppress(GpubenchError):  # the last save reports it
-                save_report(so_far(status="running"), request.runs_dir)
-
-    try:
-        with scratch_folder() as folder:
-            job = hardware_job(request.engine, request.placement.devices, folder, _work(request, free_bytes))
-            began = time.time()
-            with Sampler(folder / MONITOR_FILE, []) as sampler:  # of the host alone: the cards have their own watch
-                _, ending = try_job(job, on_event, sampler)
-            for notice in sampler.summary([(began, time.time())], None)[1]:
-                collector.add(Warned(notice=notice))
-            if ending.failure:  # raising inside `scratch_folder` keeps the worker's log
-                raise _error(ending.failure, collector.stage, request)
-    except (StoppedBySignal, GpubenchError) as error:
-        if not any(device.tests for device in collector.report().devices):
-            raise
-        if isinstance(error, GpubenchError):
-            return so_far(status="failed", error=Failure(error.kind, str(error), error.cause))
-        return so_far(status="interrupted")
-    return so_far(status="interrupted" if ending.interrupted else "ok")
 
 
 def _error(failure: Failure, stage: str | None, request: Request) -> GpubenchError:

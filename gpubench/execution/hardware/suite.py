@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from gpubench.errors import GpubenchError
+from gpubench.errors import GpubenchError, error_of
 from gpubench.execution import runner
 from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.launch.signals import stop_requested
@@ -27,6 +27,7 @@ _ON_CPU: dict[str, dict[str, Any]] = {
 }
 _LLAMAS = ("llama3-8b", "llama3-1b", "smollm2-135m")
 _ALL_ON_CPU = {"seconds": 5, "precision": "fp32"}
+_RATES = ("examples_per_second", "tokens_per_second", "flops_per_second", "mfu")
 _Run = tuple[TrainingRun, list[Notice]]  # a run's figures and its warnings
 
 
@@ -99,29 +100,20 @@ def _model_runs(flags: dict[str, Any], gpus: Sequence[Gpu], counts: list[int], o
             break
         ids = ",".join(gpu.uuid for gpu in gpus[:count])
         devices = {"gpu_ids": ids} if gpus else {"gpus": "cpu", "cpu_replicas": count}
-        run, notices, failure = _run(flags | devices, count, observer)
-        if failure == "out-of-memory" and flags["batch_size"] > 1:
-            return _model_runs(flags | {"batch_size": flags["batch_size"] // 2}, gpus, counts, observer)
-        if run.examples_per_second or run.error:
-            runs.append((run, notices))
+        batch = flags["batch_size"]
+        run = TrainingRun(model=flags["config"], precision=flags["precision"], replicas=count, batch_per_replica=batch)
+        try:
+            plan = resolve("synthetic", flags | devices)
+            run = structs.replace(run, model=plan.config.model)
+            with observer.watch(_title(run)) as (on_event, progress):
+                result = runner.run(plan, group=new_group(), cell=None, repeat=0, on_event=on_event, progress=progress)
+            if result.error:
+                raise error_of(result.error.kind, result.error.reason)
+            if result.status == "ok" and result.throughput:
+                rates = {name: getattr(result.throughput, name) for name in _RATES}
+                runs.append((structs.replace(run, **rates), result.warnings))
+        except GpubenchError as error:
+            if error.kind == "out-of-memory" and batch > 1:
+                return _model_runs(flags | {"batch_size": batch // 2}, gpus, counts, observer)
+            runs.append((structs.replace(run, error=str(error)), []))
     return runs
-
-
-def _run(flags: dict[str, Any], replicas: int, observer: Observer) -> tuple[TrainingRun, list[Notice], str | None]:
-    """Return one run's figures, its warnings, and the kind of its failure."""
-    run = TrainingRun(
-        model=flags["config"], precision=flags["precision"], replicas=replicas, batch_per_replica=flags["batch_size"]
-    )
-    try:
-        plan = resolve("synthetic", flags)
-        run = structs.replace(run, model=plan.config.model)
-        with observer.watch(_title(run)) as (on_event, progress):
-            result = runner.run(plan, group=new_group(), cell=None, repeat=0, on_event=on_event, progress=progress)
-    except GpubenchError as error:
-        return structs.replace(run, error=str(error)), [], error.kind
-    if result.error:
-        return structs.replace(run, error=result.error.reason), [], result.error.kind
-    if result.status != "ok" or not result.throughput:
-        return run, [], None
-    rates = ("examples_per_second", "tokens_per_second", "flops_per_second", "mfu")
-    return structs.replace(run, **{name: getattr(result.throughput, name) for name in rates}), result.warnings, None

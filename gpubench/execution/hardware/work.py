@@ -1,7 +1,7 @@
 """Check what was asked of `hardware`, and build the job that measures it."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from gpubench.engine_specs import ENGINES
 from gpubench.errors import DeviceError, UsageError
 from gpubench.execution.hardware.disk import check_folder
 from gpubench.machine_info import Gpu
-from gpubench.makers import accelerates, maker_of
+from gpubench.makers import accelerates
 from gpubench.planning.devices import Placement, place
 from gpubench.planning.engine_choice import chosen_engine, require
 from gpubench.planning.precision import emulation_notices
@@ -102,39 +102,30 @@ def hardware_job(engine: str, devices: Devices, run_dir: Path, work: HardwareWor
 
 def precisions_of(gpu: Gpu | None) -> list[str]:
     """Return the precisions that a card, or for None the CPU, has hardware for."""
-    if gpu is None:
-        return ["fp32", "bf16"] if _cpu_has("bf16") else ["fp32"]
-    return ["fp32", *(precision for precision in ("tf32", "fp16", "bf16") if accelerates(gpu, precision))]
-
-
-def _cpu_has(precision: str) -> bool:
-    try:
-        return not emulation_notices(RunConfig(precision=precision, onednn=True), [])
-    except UsageError:
-        return False
+    if gpu:
+        return ["fp32", *(precision for precision in ("tf32", "fp16", "bf16") if accelerates(gpu, precision))]
+    with suppress(UsageError):
+        if not emulation_notices(RunConfig(precision="bf16", onednn=True), []):
+            return ["fp32", "bf16"]
+    return ["fp32"]
 
 
 def free_memory(placement: Placement) -> list[int]:
     """Return each replica's free memory. Raise if one has too little."""
     host = min(filter(None, [psutil.virtual_memory().available, cgroups.memory_limit_bytes()]), default=0)
-    if placement.gpus:
-        return [_free_on(gpu, host) for gpu in placement.gpus]
-    if host < (replicas := placement.devices.replicas) * LEAST_CPU_BYTES:
+    replicas, least = placement.devices.replicas, LEAST_GPU_BYTES if placement.gpus else LEAST_CPU_BYTES
+    free = [_free_on(gpu, host) for gpu in placement.gpus] or [host // replicas] * replicas
+    if min(free) < least:
+        where = placement.gpus[free.index(min(free))].uuid if placement.gpus else "Each replica on the CPU"
         raise DeviceError(
-            f"The host has {host / 2**20:,.0f} MiB free, and the tests need {LEAST_CPU_BYTES // 2**20} MiB for "
-            f"each replica. Free some memory{', or use fewer --cpu-replicas' if replicas > 1 else ''}."
+            f"{where} has {min(free) / 2**20:,.0f} MiB free, and the tests need {least // 2**20:,} MiB. "
+            "Stop what else runs there, or test fewer devices."
         )
-    return [host // replicas] * replicas
+    return free
 
 
 def _free_on(gpu: Gpu, host_bytes: int) -> int:
     with ExitStack() as sessions:
         sizes = optional(lambda: open_card(gpu.uuid, sessions).free_and_total_bytes())
     # A card that shares the host's memory reports none of its own.
-    if (free := sizes[0] if sizes else (gpu.memory_bytes or host_bytes) // 2) < LEAST_GPU_BYTES:
-        raise DeviceError(
-            f"{gpu.name} ({gpu.uuid}) has {free / 2**20:,.0f} MiB free, and the tests need "
-            f"{LEAST_GPU_BYTES // 2**20:,} MiB. Stop what {maker_of(gpu.uuid).processes} shows on it, "
-            "or leave it out with --gpu-ids."
-        )
-    return free
+    return sizes[0] if sizes else (gpu.memory_bytes or host_bytes) // 2

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import psutil
 
@@ -120,30 +120,15 @@ def _memory(process: psutil.Process) -> tuple[int, int, int] | None:
     return (rss, sizes.get("VmHWM", rss), sizes.get("RssAnon", 0)) if rss else None
 
 
-class Host:
-    """Reads the CPU load of the whole host, including time stolen by other virtual machines."""
+def host_load() -> tuple[float, float] | None:
+    """Return the mean busy percentage of all cores, and the sum of ours, since this thread's last call.
 
-    def __init__(self) -> None:
-        self._allowed = set(allowed_cores())
-        self._before: list[tuple[float, float]] = []
-
-    def load(self) -> tuple[float, float] | None:
-        """Return the busy percentage of all cores, and the busy seconds of our cores, since the last call."""
-        before, self._before = self._before, [_busy_and_idle(core) for core in psutil.cpu_times(percpu=True)]
-        if len(before) != len(self._before):
-            return None
-        busy = [new[0] - old[0] for old, new in zip(before, self._before, strict=True)]
-        total = sum(map(sum, self._before)) - sum(map(sum, before))
-        if total <= 0:
-            return None
-        # A container may list only its own cores, numbered afresh.
-        ours = [busy[core] for core in self._allowed] if max(self._allowed) < len(busy) else busy
-        return min(100.0, max(0.0, 100 * sum(busy) / total)), sum(ours)
-
-
-def _busy_and_idle(times: Any) -> tuple[float, float]:
-    busy = sum(getattr(times, name, 0.0) for name in ("user", "nice", "system", "irq", "softirq", "steal"))
-    return busy, times.idle + getattr(times, "iowait", 0.0)
+    Time stolen by other virtual machines counts as busy. None if the counters stand still, as in some sandboxes.
+    """
+    busy, allowed = psutil.cpu_percent(percpu=True), allowed_cores()
+    # A container may list only its own cores, numbered afresh.
+    ours = [busy[core] for core in allowed] if max(allowed) < len(busy) else busy
+    return (sum(busy) / len(busy), sum(ours)) if any(busy) else None
 
 
 class GpuReader:

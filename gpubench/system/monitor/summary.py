@@ -88,13 +88,9 @@ def gpu_usage(gpu: Gpu, spots: Weighted, spans: Weighted, seconds: float, why: M
     values["energy_joules"] = values["power_watts"] * seconds if values["power_watts"] else None
     for metric in _GPU_PEAKS:
         values[f"peak_{metric}"] = max((value for value, _ in _covered(levels, metric)), default=None)
-    unavailable = {
-        name: why.get(name.removeprefix("peak_")) or why.get("driver") or TOO_SHORT
-        for name, value in values.items()
-        if value is None
-    }
-    if not _covered(levels, "throttle_reasons"):
-        unavailable["throttle_reasons"] = why.get("throttle_reasons") or why.get("driver") or TOO_SHORT
+    missing = [name for name, value in values.items() if value is None]
+    missing += [] if _covered(levels, "throttle_reasons") else ["throttle_reasons"]
+    unavailable = {name: why.get(name.removeprefix("peak_")) or why.get("driver") or TOO_SHORT for name in missing}
     reasons = sorted({reason for listed, _ in _having(levels, "throttle_reasons") for reason in listed})
     return GpuUsage(uuid=gpu.uuid, name=gpu.name, throttle_reasons=reasons, unavailable=unavailable, **values)
 
@@ -111,20 +107,12 @@ def label(gpu: Gpu) -> str:
 
 def throttle_notices(gpu: Gpu, usage: GpuUsage, spots: Weighted) -> list[Notice]:
     """Return a warning if heat or the power supply slowed the GPU. Reaching the power cap is normal."""
+    if any(reason.endswith("-thermal") for reason in usage.throttle_reasons):
+        peak = f", at up to {usage.peak_temperature_celsius:.0f} C" if usage.peak_temperature_celsius else ""
+        return [Notice("thermal-throttling", f"{label(gpu)} slowed itself for heat{peak}. Check its cooling.")]
     seen = _having(_of_gpu(spots, gpu), "throttle_reasons")
-
-    def share(*reasons: str) -> float:
-        return _mean([(any(r in listed for r in reasons), seconds) for listed, seconds in seen]) or 0.0
-
-    thermal = [reason for reason in usage.throttle_reasons if reason.endswith("-thermal")]
-    if thermal:
-        peak = usage.peak_temperature_celsius
-        message = (
-            f"{label(gpu)} slowed itself for heat during about {max(share(*thermal), 0.01):.0%} of the timed "
-            f"work{f', reaching {peak:.0f} C' if peak else ''}. Check its cooling."
-        )
-        return [Notice("thermal-throttling", message)]
-    if "power-brake" in usage.throttle_reasons or share("hardware-slowdown") > SLOWDOWN_SHARE:
+    slowed = _mean([("hardware-slowdown" in listed, seconds) for listed, seconds in seen]) or 0.0
+    if "power-brake" in usage.throttle_reasons or slowed > SLOWDOWN_SHARE:
         message = f"The hardware cut the clocks of {label(gpu)}. Check its power supply and cooling."
         return [Notice("hardware-slowdown", message)]
     return []

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpubench import protocol
-from gpubench.hardware_report import COPIES, Figure, TestName
+from gpubench.hardware_report import COPIES, AllReduce, Figure, TestName
 from gpubench.protocol import AllReduceMeasured, Finished, HardwareWork, Phase, ProcessJob
 from gpubench.worker.channel import Channel
 from gpubench.worker.engine_api import Engine, Replicas
@@ -31,7 +31,7 @@ from gpubench.worker.kernels import (
 
 # A figure is the median of several turns: one slow turn is noise, and the best would hide throttling.
 TURNS, TURN_SECONDS = 5, 0.15
-ALL_REDUCE_TURN_SECONDS = 0.05
+_SUM_TURN_SECONDS = 0.05
 _PATTERN_BYTES = 256 * MIB  # a longer message repeats its values, to spare the host's memory
 # Far larger than any cache, by whether the device is a GPU. Less free memory makes them smaller.
 _MATRIX_SIDE = {True: 8192, False: 2048}
@@ -68,7 +68,7 @@ def run(engine: Engine, job: ProcessJob, replicas: Replicas, channel: Channel) -
             # Broken peer-to-peer usually shows as a hang.
             name = f"Testing the all-reduce of devices {', '.join(map(str, members))}"
             channel.send(Phase(name=name, code="all_reduce", limit_seconds=job.config.peer_timeout))
-            channel.send(*all_reduces(engine, replicas, [members], size_bytes, ALL_REDUCE_TURN_SECONDS))
+            channel.send(AllReduceMeasured(all_reduces(engine, replicas, [members], size_bytes, _SUM_TURN_SECONDS)))
     if work.burn_in_seconds:
         _burn_in(devices, work, replicas, channel)
     replicas.barrier()
@@ -128,7 +128,7 @@ def _exchanges(count: int, on_gpu: bool, free_bytes: int) -> Iterator[tuple[list
 
 def all_reduces(
     engine: Engine, replicas: Replicas, groups: list[list[int]], size_bytes: int, turn_seconds: float
-) -> list[AllReduceMeasured]:
+) -> list[AllReduce]:
     """Check and time an all-reduce in each group of replicas, all at the same time."""
     pattern = whole_numbers(min(size_bytes, _PATTERN_BYTES))
     copies = size_bytes // pattern.nbytes
@@ -141,10 +141,12 @@ def all_reduces(
     wrong = replicas.of_each(any((total.reshape(copies, -1) != expected).any() for total in exchanges[own].sums()))
     times = repeats_for(exchanges[own].run, turn_seconds, lambda seconds: float(replicas.of_each(seconds).max()))
     turns = [replicas.of_each(seconds_of(exchanges[own].run, times)) / times for _ in range(TURNS)]
-    found = []
+    found, size = [], copies * pattern.nbytes
     for ranks in groups:
         seconds = statistics.median(float(turn[ranks].max()) for turn in turns)
-        found.append(AllReduceMeasured(ranks, copies * pattern.nbytes, seconds, bool(wrong[ranks].any())))
+        bus = size / seconds * 2 * (len(ranks) - 1) / len(ranks) / 1e9  # as nccl-tests defines it
+        is_wrong = bool(wrong[ranks].any())
+        found.append(AllReduce(devices=ranks, bytes=size, seconds=seconds, bus_gb_per_second=bus, wrong=is_wrong))
     return found
 
 

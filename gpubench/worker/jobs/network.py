@@ -6,9 +6,8 @@ import os
 from msgspec import structs
 
 from gpubench.analysis.hardware.hosts import network_of
-from gpubench.analysis.hardware.links import with_bandwidth
 from gpubench.hardware_report import AllReduce
-from gpubench.protocol import Finished, HostsExchanged, Phase, ProcessJob
+from gpubench.protocol import AllReduceMeasured, Finished, Phase, ProcessJob
 from gpubench.worker.channel import Channel
 from gpubench.worker.engine_api import Engine, Replicas
 from gpubench.worker.jobs.hardware import all_reduces
@@ -30,9 +29,9 @@ def run(engine: Engine, job: ProcessJob, replicas: Replicas, channel: Channel) -
         channel.send(Phase(name=f"Testing the network, {what}", code="all_reduce", limit_seconds=limit))
         ranks = [[host * each + device for host in hosts for device in range(each)] for hosts in groups]
         results = all_reduces(engine, replicas, ranks, work.message_bytes, _TURN_SECONDS)
-        found = [structs.replace(with_bandwidth(one), hosts=hosts) for one, hosts in zip(results, groups, strict=True)]
+        found = [structs.replace(one, hosts=hosts) for one, hosts in zip(results, groups, strict=True)]
         measured.extend(found)
-        channel.send(HostsExchanged(found))
+        channel.send(AllReduceMeasured(found))
 
     for number in itertools.count():
         if not (pairs := network_of(work.addresses, work.floors, measured).next_round(number)):

@@ -13,13 +13,13 @@ def all_reduce(devices, rate):
 
 @pytest.mark.parametrize(("rate", "verdict"), [(436.15, "ok"), (150, "slow"), (20, "slow")])
 def test_a_whole_board_must_come_near_its_published_rate(rate, verdict):
-    assert judge_links([all_reduce(range(8), rate)], BOARD).all_reduce[0].verdict == verdict
+    assert judge_links([all_reduce(range(8), rate)], BOARD)[0][0].verdict == verdict
 
 
 def test_a_sound_card_between_two_bad_ones_is_not_blamed():
     pairs = [{at, (at + 1) % 8} for at in range(8)]
     measured = [all_reduce(pair, 100 if pair & {1, 3} else 300) for pair in pairs]
-    assert list(judge_links(measured, BOARD).blamed) == [1, 3]
+    assert [device for device, *_ in judge_links(measured, BOARD)[1]] == [1, 3]
 
 
 def slow_pairs(name, links, rates):
@@ -30,7 +30,7 @@ def slow_pairs(name, links, rates):
         replace(all_reduce({at, (at + 1) % len(rates)}, rate or 7), path="nvlink" if rate else "system")
         for at, rate in enumerate(rates)
     ]
-    return [pair.devices for pair in judge_links(measured, cards).all_reduce if pair.verdict == "slow"]
+    return [pair.devices for pair in judge_links(measured, cards)[0] if pair.verdict == "slow"]
 
 
 def test_the_pairs_of_a_mesh_may_have_one_link_or_two():

@@ -10,8 +10,7 @@ from gpubench.errors import UsageError
 from gpubench.execution.hardware.work import precisions_of
 from gpubench.planning import engine_choice
 from gpubench.planning.plan import resolve, resolve_synthetic
-from gpubench.system.doctor.checks import findings
-from gpubench.system.doctor.facts import Facts
+from gpubench.system.doctor import Facts, findings
 from gpubench.system.gpus import discover
 
 MLP = {"model": "mlp", "dataset": "digits"}

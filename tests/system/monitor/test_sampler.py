@@ -144,10 +144,21 @@ def test_a_fork_adds_only_the_memory_that_is_its_own():
 
 
 def test_only_what_the_workers_did_not_use_makes_a_host_busy(watched, monkeypatch):
-    monkeypatch.setattr(readings.Host, "load", lambda _: (100.0, 1000.0))
+    monkeypatch.setattr("gpubench.system.monitor.sampler.host_load", lambda: (100.0, 10_000.0))
     assert "busy-host" in messages(watched([])[1])
     monkeypatch.setattr(readings.Workers, "cpu_seconds", lambda _: 1000.0)
     assert "busy-host" not in messages(watched([])[1])
+
+
+@pytest.mark.parametrize(("allowed", "busy", "load"), [
+    ([1, 2], [100, 50, 10, 0], (40, 60)),
+    ([8, 9], [100, 50], (75, 150)),
+    ([0, 1], [0, 0], None),
+])  # fmt: skip
+def test_the_hosts_load_is_of_all_cores_and_of_ours(monkeypatch, allowed, busy, load):
+    monkeypatch.setattr(readings, "allowed_cores", lambda: allowed)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda percpu: busy)
+    assert readings.host_load() == load
 
 
 def test_a_failing_host_metric_is_null_and_the_rest_go_on(watched, monkeypatch):

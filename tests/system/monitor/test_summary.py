@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gpubench.machine_info import GpuSample, GpuUsage, Sample
 from gpubench.system.monitor import summary
-from gpubench.system.monitor.sample_buffer import SampleBuffer
+from gpubench.system.monitor.sampler import SampleBuffer
 from tests.system.cards import CARDS
 
 GPU = CARDS[0]

@@ -56,7 +56,9 @@ def all_reduce():
         rate = script.get("bus", {}).get(str(len(devices)), 360) * 1e9
         seconds = 2e-5 + size * 2 * (len(devices) - 1) / len(devices) / (rate * min(shares))
         wrong = script.get("wrong_sums") in devices
-        send("AllReduceMeasured", devices=devices, bytes=size, seconds=seconds, wrong=wrong)
+        bus = size / seconds * 2 * (len(devices) - 1) / len(devices) / 1e9
+        found = {"devices": devices, "bytes": size, "seconds": seconds, "bus_gb_per_second": bus, "wrong": wrong}
+        send("AllReduceMeasured", exchanges=[found])
 
 
 def burn_in(total):

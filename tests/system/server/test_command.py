@@ -126,13 +126,11 @@ def test_the_json_has_its_documented_keys_and_the_link_as_it_was_under_load(hard
     assert (first["state"]["pcie_generation"], first["state"]["peak_temperature_celsius"]) == (5, 69)
 
 
-def test_replicas_on_a_cpu_are_unknown_and_their_bus_bandwidth_follows_the_formula(hardware):
+def test_replicas_on_a_cpu_are_unknown(hardware):
     result = hardware("--json", "--cpu-replicas", "3", "--burn-in", "5s", matmul={1: 0.1}, links={1: 0.1})
     report = json.loads(result.stdout)
     assert (result.exit_code, report["verdict"], report["burn_in"]["wrong_results"]) == (0, "unknown", 0)
     assert {test["test"] for test in report["devices"][2]["tests"]} == {"matmul", "memory"}
-    factors = [one["bus_gb_per_second"] * 1e9 * one["seconds"] / one["bytes"] for one in report["all_reduce"]]
-    assert factors == pytest.approx([4 / 3] * 5 + [1] * 3)
 
 
 def test_ctrl_c_keeps_a_burn_in_so_far(hardware):

@@ -132,7 +132,7 @@ def test_a_slow_disk_fails_the_machine_and_shows_everywhere(hardware, folder, mo
     assert (unjudged.exit_code, healthy.exit_code, slow.exit_code) == (0, 0, 3)
     assert "Disk: unknown" in unjudged.output and "Verdict: unknown" in unjudged.output and "Disk: ok" in healthy.output
     page = CliRunner().invoke(main, ["report", "hardware", "--format", "html"]).stdout
-    assert "Disk: slow" in page and "It reads 0.35 GB/s, and ResNet-50 on these cards needs 0.8." in page
+    assert "Disk: slow" in page and "reaches 0.35 GB/s, and training on these cards needs 0.80." in page
     compared = CliRunner().invoke(main, ["compare", "hardware~1", "hardware", "--format", "json"])
     changes = {one["figure"]: one["change"] for one in json.loads(compared.stdout)["figures"] if one["where"] == "disk"}
     assert (compared.exit_code, changes) == (3, pytest.approx({"read": -0.9, "write": 0, "small files": 0}))

@@ -1,25 +1,98 @@
 """Turn facts about a machine into doctor's findings. Each has a state, what was seen, and a fix."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from gpubench.config import RunConfig
-from gpubench.engine_specs import ENGINES
-from gpubench.makers import AMD, NVIDIA
+from gpubench.engine_specs import ENGINES, EngineSpec, Installation
+from gpubench.machine_info import Gpu, Machine
+from gpubench.makers import AMD, NVIDIA, Maker
 from gpubench.protocol import NCCL_FIX
 from gpubench.result import Failure
+from gpubench.storage.scrubbing import scrub
 from gpubench.system.amd import ACCESS_FIX
 from gpubench.system.cuda_paths import capabilities_in, clashing_libraries
-from gpubench.system.doctor.facts import Facts, Finding, State, failures, shorten, version_numbers
 from gpubench.system.gpus import Inventory, describe_visible, names
 from gpubench.system.monitor.summary import QUOTA_FIX, quota_problem
 from gpubench.system.nvml import REINSTALL_DRIVER
 
+State = Literal["ok", "note", "warning", "failed"]
+
 OLDEST_DRIVERS = {12: (525, 60, 13), 13: (580, 65, 6)}  # by CUDA's major version
 _COMPILER_FILES = re.compile(r"libdevice|ptxas|nvlink", re.IGNORECASE)
 _UNSEEN_BY_ROCM = f"See whether `rocminfo` lists the cards. {ACCESS_FIX}"
-_REINSTALL = "Reinstall {} in a fresh virtual environment."
+_NO_DEVICES = "See that any card has free memory, and that the loopback interface is up."
+_REINSTALL = "Reinstall the engine in a fresh virtual environment."
+_ERROR_LINE = re.compile(r"dlopen|cuInit|CUDA_ERROR|CUDA initialization|HIP error|Ignoring visible gpu|Error:")
+
+
+class Finding(Struct, frozen=True):
+    code: str
+    state: State
+    seen: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class Facts:
+    inventory: Inventory
+    chosen: Sequence[Gpu] = ()
+    probe: Mapping[str, Any] = field(default_factory=dict)  # what a worker on `chosen` reported
+    installation: Installation = field(default_factory=Installation)
+    machine: Machine = field(default_factory=Machine)
+    refusal: str | None = None  # why the GPUs that were asked for could not be chosen
+    engine: str = RunConfig.engine
+    clashing: Sequence[str] = ()  # the libraries that pip has installed for two versions of CUDA
+
+    @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.engine]
+
+    @property
+    def build(self) -> Mapping[str, Any]:
+        return self.probe.get("build") or {}
+
+    @property
+    def maker(self) -> Maker:
+        return self.inventory.maker
+
+    @property
+    def platform(self) -> str:
+        """What the framework was built for: "CUDA", "ROCm" or "CPU-only"."""
+        version = self.probe.get(self.engine) or ""
+        is_rocm = self.build.get("is_rocm_build") or self.build.get("hip_version") or "rocm" in version
+        return "ROCm" if is_rocm else "CUDA" if self.probe.get("cuda_build") else "CPU-only"
+
+    @property
+    def wrong_build(self) -> bool:
+        """Whether the framework is known not to be built for this machine's kind of card."""
+        return "cuda_build" in self.probe and self.platform != self.maker.platform
+
+    @property
+    def checks(self) -> Mapping[str, str | None]:
+        return self.probe.get("checks") or {}
+
+    @property
+    def all_seen(self) -> bool:
+        return len(self.probe.get("gpus") or []) >= len(self.chosen)
+
+    @property
+    def log_hint(self) -> str:
+        """A sentence with the last error in the worker's log, or nothing."""
+        lines = [line for line in (self.probe.get("log_tail") or "").splitlines() if _ERROR_LINE.search(line)]
+        return f" Its log says: {_shorten(lines[-1])}" if lines else ""
+
+    def error_of(self, check: str) -> str | None:
+        """Return how a check, or the "start" before all checks, failed: an exception, or the worker's death or hang."""
+        if self.checks.get(check) is not None:
+            return _shorten(self.checks[check])
+        stage = self.probe.get("stage")
+        ended_in = stage if stage in ("operations", self.spec.compile_setting, "all_reduce") else "start"
+        return _shorten(self.probe["error"]) + self.log_hint if self.probe.get("error") and ended_in == check else None
 
 
 def examined(facts: Facts, env: Mapping[str, str]) -> Facts:
@@ -30,16 +103,18 @@ def examined(facts: Facts, env: Mapping[str, str]) -> Facts:
 
 def findings(facts: Facts) -> list[Finding]:
     """Return the findings of every check that applies to this machine."""
-    found = [*_host(facts), *_driver(facts), *_visibility(facts), *_clash(facts), *_framework(facts)]
+    found = [*_host(facts), *_driver(facts), *_visibility(facts), *_framework(facts)]
     if facts.chosen and not facts.wrong_build:
-        found += [*_libraries(facts), *_capabilities(facts), *_architectures(facts)]
-    if not facts.all_seen and not facts.probe.get("error") and not failures(found):
+        found += [*_libraries(facts), *_built_for(facts)]
+    if facts.all_seen:  # else the checks ran on some other device
+        found += [*_operations(facts), *_compiler(facts), *_all_reduce(facts)]
+    if any(finding.state == "failed" for finding in found):
+        return found
+    if not facts.all_seen and not facts.probe.get("error"):
         seen = f"{facts.spec.title} does not use all of {names(facts.chosen)}.{facts.log_hint}"
         fix = _UNSEEN_BY_ROCM if facts.maker is AMD else facts.spec.fixes.unseen_gpu
         found.append(Finding("gpus-unusable", "failed", seen, fix))
-    if facts.all_seen:  # else the checks ran on some other device
-        found += [*_operations(facts), *_compiler(facts), *_all_reduce(facts)]
-    if facts.refusal and not failures(found):
+    elif facts.refusal:
         found.append(Finding("gpus-missing", "failed", facts.refusal, "Ask for GPUs that are visible."))
     return found
 
@@ -51,7 +126,7 @@ def explain_failure(
     facts = Facts(inventory, inventory.visible, engine=engine)
     command = "gpubench doctor" if engine == RunConfig.engine else f"gpubench doctor --engine {engine}"
     if failure.cause == "gpus-unseen":
-        advice = [f"{cause.seen} {cause.fix}" for cause in failures(findings(examined(facts, env)))]
+        advice = [f"{one.seen} {one.fix}" for one in findings(examined(facts, env)) if one.state == "failed"]
         return " ".join([*advice, f"Run `{command}` for more, or use --gpus cpu."])
     if facts.spec.fixes.compiler_files and _COMPILER_FILES.search(failure.message):
         return facts.spec.fixes.compiler_files
@@ -69,14 +144,14 @@ def _host(facts: Facts) -> Iterator[Finding]:
 
 
 def _driver(facts: Facts) -> Iterator[Finding]:
-    cuda_major = (*version_numbers(facts.build.get("cuda_version")), 12)[0]  # 12 where the build does not say
+    cuda_major = (*_version_numbers(facts.build.get("cuda_version")), 12)[0]  # 12 where the build does not say
     inventory, problem = facts.inventory, facts.inventory.problem
     oldest = OLDEST_DRIVERS.get(cuda_major, ()) if facts.maker is NVIDIA else ()
     state: State = "failed" if facts.chosen or facts.refusal else "warning"
     if problem:
         is_plain_cpu_host = problem.code in ("no-driver", "no-gpu") and not facts.refusal
         yield Finding(problem.code, "note" if is_plain_cpu_host else state, problem.message, problem.fix)
-    elif () < version_numbers(inventory.driver) < oldest:
+    elif () < _version_numbers(inventory.driver) < oldest:
         # A compatibility package can make an old driver work, so fail only if the framework missed a GPU.
         other_way = ", or a PyTorch built for CUDA 12" if cuda_major > 12 else ""
         fix = f"Install driver {'.'.join(map(str, oldest))} or later{other_way}."
@@ -88,37 +163,26 @@ def _driver(facts: Facts) -> Iterator[Finding]:
 
 def _visibility(facts: Facts) -> Iterator[Finding]:
     inventory, maker, variable = facts.inventory, facts.maker, facts.inventory.variable
-    fixes = {
-        "visible-devices": f"Correct {variable}; {maker.cards} lists the cards.",
-        "gpu-order": "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or choose cards by UUID.",
-    }
     for notice in inventory.notices:
-        fix = fixes.get(notice.code, f"Look at {maker.status} and `dmesg`.")
-        yield Finding(notice.code, "warning", notice.message, fix)
+        yield Finding(notice.code, "warning", notice.message, f"Look at {maker.cards}, {variable} and `dmesg`.")
     if len(inventory.visible) < len(inventory.cards) and not inventory.problem:
         state: State = "note" if inventory.visible else "failed" if facts.refusal else "warning"
         fix = f"Name the one to use in {variable}" if inventory.mask is None else f"Run `unset {variable}`"
         yield Finding("gpus-hidden", state, describe_visible(inventory), f"{fix}; {maker.cards} lists the cards.")
 
 
-def _clash(facts: Facts) -> Iterator[Finding]:
+def _framework(facts: Facts) -> Iterator[Finding]:
     if facts.clashing and facts.maker is NVIDIA:
         wheels = ", ".join(f"nvidia-{name}-cu12 and -cu13" for name in facts.clashing)
         seen = f"These wheels overwrite each other's files, so one engine loads the other's libraries: {wheels}."
         fix = "Make a new virtual environment for each engine: uninstalling one of a pair breaks the other."
         yield Finding("cuda-wheels-clash", "failed" if facts.chosen else "warning", seen, fix)
-
-
-def _framework(facts: Facts) -> Iterator[Finding]:
-    probe, spec, broken = facts.probe, facts.spec, f"{facts.engine}-broken"
+    probe, spec = facts.probe, facts.spec
     version, cuda = probe.get(facts.engine), facts.build.get("cuda_version")
     build = f"{spec.title} {version} is a {facts.platform}{f' {cuda}' if cuda else ''} build"
-    if facts.start_error and version:
-        fix = f"See in {facts.maker.status} that any card has free memory, and that the loopback interface is up."
-        yield Finding(broken, "failed", f"{spec.title} cannot use its devices: {facts.start_error}", fix)
-    elif facts.start_error:
-        fix = f"See why with `python -c 'import {spec.packages[0]}'`. {_REINSTALL.format(spec.title)}"
-        yield Finding(broken, "failed", f"{spec.title} did not start: {facts.start_error}", fix)
+    if error := facts.error_of("start"):
+        fix = _NO_DEVICES if version else f"See why with `python -c 'import {spec.packages[0]}'`. {_REINSTALL}"
+        yield Finding(f"{facts.engine}-broken", "failed", f"{spec.title} did not start: {error}", fix)
     elif facts.wrong_build and facts.inventory.cards:
         fix = ENGINES["torch"].fixes.rocm_build if facts.maker is AMD else spec.fixes.cpu_build
         yield Finding("cpu-only-build", "failed" if facts.chosen else "warning", f"{build}.", fix)
@@ -131,43 +195,35 @@ def _libraries(facts: Facts) -> Iterator[Finding]:
     if facts.all_seen:  # then the framework has found the libraries, wherever they are
         seen = f"{facts.spec.title} loads {facts.maker.platform} and sees {names(facts.chosen)}."
         yield Finding("cuda-libraries", "ok", seen)
-        return
-    unloadable = dict(facts.installation.unloadable)
-    if error := unloadable.pop("libcuda.so.1", None):
-        seen = f"The driver's libcuda.so.1 will not load: {shorten(error)}"
-        yield Finding("cuda-library", "failed", seen, REINSTALL_DRIVER)
-    if unloadable:
-        seen = f"{', '.join(unloadable)} will not load: {shorten(next(iter(unloadable.values())))}"
-        yield Finding("cuda-library", "failed", seen, f"{facts.spec.fixes.libraries} in gpubench's environment.")
+    elif unloadable := facts.installation.unloadable:
+        seen = f"{', '.join(unloadable)} will not load: {_shorten(next(iter(unloadable.values())))}"
+        fix = REINSTALL_DRIVER if "libcuda.so.1" in unloadable else facts.spec.fixes.libraries
+        yield Finding("cuda-library", "failed", seen, fix)
 
 
-def _capabilities(facts: Facts) -> Iterator[Finding]:
-    if not (built := facts.installation.capabilities or capabilities_in(facts.build.get("cuda_compute_capabilities"))):
-        return
-    span = "this {} was built for {}.{} to {}.{}".format(facts.spec.title, *built[0], *built[-1])
-    for name, capability in dict.fromkeys((gpu.name, gpu.compute_capability) for gpu in facts.chosen):
-        numbers, seen = version_numbers(capability), f"{name} has compute capability {capability}; {span}."
-        if numbers and numbers < built[0]:
-            yield Finding("card-too-old", "failed", seen, facts.spec.fixes.old_card)
-        elif numbers and numbers[0] > built[-1][0]:  # code for one major version runs on all its minors
-            state: State = "failed" if facts.error_of("operations") else "warning"
-            yield Finding("card-too-new", state, seen, facts.spec.fixes.new_card)
-
-
-def _architectures(facts: Facts) -> Iterator[Finding]:
-    """Code for one of AMD's architectures runs on no other, unless the user has the card pose as that one."""
-    built = re.findall(r"gfx[0-9a-f]+", str(facts.build.get("cuda_compute_capabilities")))
-    for name, architecture in dict.fromkeys((gpu.name, gpu.architecture) for gpu in facts.chosen):
-        if built and architecture and architecture not in built:
-            seen = f"{name} is a {architecture}; this {facts.spec.title} was built for {', '.join(built)}."
-            state: State = "failed" if facts.error_of("operations") else "warning"
+def _built_for(facts: Facts) -> Iterator[Finding]:
+    """NVIDIA's code for one major version runs on all its minors. AMD's runs on one architecture alone."""
+    listed, fixes = facts.build.get("cuda_compute_capabilities"), facts.spec.fixes
+    architectures = re.findall(r"gfx[0-9a-f]+", str(listed))
+    built = facts.installation.capabilities or capabilities_in(listed)
+    state: State = "failed" if facts.error_of("operations") else "warning"
+    for gpu in {gpu.name: gpu for gpu in facts.chosen}.values():
+        if architectures and gpu.architecture and gpu.architecture not in architectures:
+            seen = f"{gpu.name} is a {gpu.architecture}; {facts.spec.title} was built for {', '.join(architectures)}."
             yield Finding("card-not-built-for", state, seen, "Install a build for it, or leave it out with --gpu-ids.")
+        elif built and (numbers := _version_numbers(gpu.compute_capability)):
+            span = "this {} was built for {}.{} to {}.{}".format(facts.spec.title, *built[0], *built[-1])
+            seen = f"{gpu.name} has compute capability {gpu.compute_capability}; {span}."
+            if numbers < built[0]:
+                yield Finding("card-too-old", "failed", seen, fixes.old_card)
+            elif numbers[0] > built[-1][0]:
+                yield Finding("card-too-new", state, seen, fixes.new_card)
 
 
 def _operations(facts: Facts) -> Iterator[Finding]:
-    where, reinstall = "each GPU" if facts.chosen else "the CPU", _REINSTALL.format(facts.spec.title)
+    where = "each GPU" if facts.chosen else "the CPU"
     if error := facts.error_of("operations"):
-        fix = f"See in {facts.maker.status} that the card has free memory. {reinstall}" if facts.chosen else reinstall
+        fix = f"See in {facts.maker.status} that the card has free memory. {_REINSTALL}" if facts.chosen else _REINSTALL
         yield Finding("operations", "failed", f"Real operations do not run on {where}: {error}", fix)
     elif "operations" in facts.checks:
         yield Finding("operations", "ok", f"Real operations run on {where}.")
@@ -190,11 +246,18 @@ def _compiler(facts: Facts) -> Iterator[Finding]:
 
 
 def _all_reduce(facts: Facts) -> Iterator[Finding]:
-    fixes = facts.spec.fixes
     if error := facts.error_of("all_reduce"):
-        fix = NCCL_FIX + fixes.all_reduce if facts.chosen else f"Use one replica. {_REINSTALL.format(facts.spec.title)}"
-        if nccl := facts.installation.nccl_error:
-            fix = f"{fixes.libraries}, as libnccl.so.2 will not load: {shorten(nccl)}"
+        fix = NCCL_FIX + facts.spec.fixes.all_reduce if facts.chosen else f"Use one replica. {_REINSTALL}"
         yield Finding("all-reduce", "failed", f"An all-reduce of known values failed: {error}", fix)
     elif "all_reduce" in facts.checks:
         yield Finding("all-reduce", "ok", "An all-reduce of known values gives the right sum.")
+
+
+def _shorten(text: object) -> str:
+    """Return an error's text on one line of about 400 characters at most, without credentials."""
+    words = " ".join(scrub(str(text)).split()).rstrip(".")
+    return f"{words[:200]} ... {words[-200:]}." if len(words) > 400 else f"{words}."
+
+
+def _version_numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version or "")))

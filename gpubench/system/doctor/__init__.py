@@ -1,1 +1,0 @@
-"""Explain why a machine is not ready."""
