@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import fmean, stdev
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
@@ -21,36 +21,24 @@ from gpubench.script_result import Verdict
 BOUND_SHARE = 0.20
 # One-sided: a share is tested for being above BOUND_SHARE, or for being below it.
 CONFIDENCE = 0.95
-# Five rounds all fall on one given side of the median 1 time in 32, so their range meets that confidence.
-UNANIMOUS_ROUNDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     """A step timed with parts of it left out. Each list holds seconds per step, for each of several rounds."""
 
+    job: JobFacts
     input_alone: Sequence[float]  # making one global batch
     compute_alone: Sequence[float]  # every replica on a fixed batch; includes the all-reduce
     together: Sequence[float]
     one_replica: Sequence[float] | None = None  # compute alone, at the same per-replica batch
     ranks: Sequence[RankWork] = ()  # together, where the engine times them
     ranks_without_input: Sequence[RankWork] = ()
-    global_batch: int
-    replicas: int = 1
-    device_kind: Literal["cpu", "gpu"] = "cpu"
-    shared_cpu: bool = False  # the replicas run on the same cores
-    input_cpu_seconds: float | None = None  # of the process, per step, with input alone
-    cores: int | None = None
+    input_cpu_seconds: float  # of the process, per step, with input alone
     flops_per_example: float | None = None  # training: forward and backward
     forward_multiply_adds: float | None = None
     ceiling_flops_per_second: float | None = None  # a matrix multiply on one device
     operation_seconds: Mapping[str, float] = field(default_factory=dict)  # in a traced step of compute alone, by name
-    config: Mapping[str, Any] = field(default_factory=dict)
-    facts: JobFacts = field(default_factory=JobFacts)
-
-    @property
-    def per_replica(self) -> int:
-        return self.global_batch // self.replicas
 
 
 class Rate(Struct, frozen=True, kw_only=True):
@@ -106,39 +94,51 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
 
 
-def diagnose(measurements: Measurements) -> Diagnosis:
-    rates = _rates(measurements)
-    step = _step(measurements)
-    verdict, reason = _verdict(step, measurements)
-    cpu_seconds = measurements.input_cpu_seconds
-    busy_cores = None if cpu_seconds is None else cpu_seconds / rates["input_alone"].step_seconds
-    operations = shares(measurements.operation_seconds) if verdict == "compute-bound" else []
-    slow = slowest(measurements.ranks)
+def diagnose(measured: Measurements) -> Diagnosis:
+    job, rates, step = measured.job, _rates(measured), _step(measured)
+    verdict, reason = _verdict(step, measured)
+    input_seconds = rates["input_alone"].step_seconds
+    busy_cores = measured.input_cpu_seconds / input_seconds
+    max_gain, operations = None, []  # compute cannot be removed, so it has no gain
+    if verdict == "input-bound":
+        max_gain = step.seconds / (step.seconds - step.input_wait.seconds)
+        suggestions = list(advice.for_input(job, busy_cores))
+    elif verdict == "communication-bound" and step.communication:
+        # However fast the links get, a step cannot outrun its input.
+        max_gain = max(step.seconds / max(step.seconds - step.communication.seconds, input_seconds), 1.0)
+        suggestions = list(advice.for_communication(job))
+    elif verdict == "compute-bound":
+        operations = shares(measured.operation_seconds)
+        suggestions = list(advice.for_compute(job, operations))
+    else:  # a round has at least two steps, so a slow model was already measured for longer than was asked
+        seconds = max(job.config.seconds or 1, round(2 * sum(measured.together)))
+        suggestions = [Suggestion(f"--seconds {3 * seconds:g}", "Longer measurements are steadier.")]
+    slow = slowest(measured.ranks)
     return Diagnosis(
         verdict=verdict,
         reason=reason,
-        max_gain=_max_gain(verdict, step, rates["input_alone"].step_seconds),
-        suggestions=list(_suggestions(verdict, measurements, busy_cores, operations)),
+        max_gain=max_gain,
+        suggestions=suggestions,
         step=step,
         rates=rates,
-        flops=_flops(measurements, rates),
+        flops=_flops(measured, rates),
         operations=operations or None,
-        ranks=list(measurements.ranks),
+        ranks=list(measured.ranks),
         slowest_rank=slow[0].rank if slow else None,
         input_busy_cores=busy_cores,
-        device_kind=measurements.device_kind,
-        replicas=measurements.replicas,
-        batch=Batch(per_replica=measurements.per_replica, global_=measurements.global_batch),
-        warnings=list(_warnings(verdict, step, measurements, busy_cores)),
-        config=dict(measurements.config),
+        device_kind=job.devices.kind,
+        replicas=job.devices.replicas,
+        batch=job.batch,
+        warnings=list(_warnings(verdict, step, measured, busy_cores)),
+        config=asdict(job.config),
     )
 
 
 def _rates(measured: Measurements) -> dict[str, Rate]:
-    rates = {}
+    rates, batch = {}, measured.job.batch
     for name in ("input_alone", "compute_alone", "together", "one_replica"):
         if rounds := getattr(measured, name):
-            examples = measured.per_replica if name == "one_replica" else measured.global_batch
+            examples = batch.per_replica if name == "one_replica" else batch.global_
             seconds = fmean(rounds)
             rates[name] = Rate(examples_per_second=examples / seconds, step_seconds=seconds, rounds=list(rounds))
     return rates
@@ -152,7 +152,7 @@ def _without_communication(measured: Measurements) -> Sequence[float]:
     """
     if not measured.one_replica:
         return measured.compute_alone
-    turns = measured.replicas if measured.shared_cpu else 1
+    turns = measured.job.devices.replicas if measured.job.shared_cpu else 1
     slow = slowest(measured.ranks_without_input)
     share = slow[0].work_seconds / slow[0].step_seconds if slow else 0.0
     return [
@@ -174,7 +174,7 @@ def _step(measured: Measurements) -> Step:
         low, high = min(max(low, 0.0), share), max(min(high, 1.0), share)
         return Part(seconds=seconds, share=share, share_low=low, share_high=high)
 
-    known = measured.replicas == 1 or bool(measured.one_replica)
+    known = measured.job.devices.replicas == 1 or bool(measured.one_replica)
     return Step(
         seconds=whole,
         compute=part(compute_seconds, map(min, pure, fed)),
@@ -187,10 +187,8 @@ def _share_bounds(part: Iterable[float], whole: Sequence[float]) -> tuple[float,
     """Return confidence bounds on a part's share. Shares are per round, so drift between rounds cancels."""
     shares = [a / b for a, b in zip(part, whole, strict=True)]
     margin = t_quantile(CONFIDENCE, len(shares) - 1) * stdev(shares) / math.sqrt(len(shares))
-    low, high = fmean(shares) - margin, fmean(shares) + margin
-    if len(shares) >= UNANIMOUS_ROUNDS:
-        return max(low, min(shares)), min(high, max(shares))
-    return low, high
+    # Five rounds, the fewest, all fall on one given side of the median 1 time in 32: their range has that confidence.
+    return max(fmean(shares) - margin, min(shares)), min(fmean(shares) + margin, max(shares))
 
 
 def _verdict(step: Step, measured: Measurements) -> tuple[Verdict, str]:
@@ -214,39 +212,11 @@ def _verdict(step: Step, measured: Measurements) -> tuple[Verdict, str]:
     return "compute-bound", f"Compute takes {step.compute.share:.0%} of a step."
 
 
-def _max_gain(verdict: Verdict, step: Step, input_seconds: float) -> float | None:
-    """Return the speed-up from removing the bottleneck entirely. Compute cannot be removed, so it has none."""
-    if verdict == "input-bound":
-        return step.seconds / (step.seconds - step.input_wait.seconds)
-    if verdict == "communication-bound" and step.communication:
-        # However fast the links get, a step cannot outrun its input.
-        return max(step.seconds / max(step.seconds - step.communication.seconds, input_seconds), 1.0)
-    return None
-
-
-def _suggestions(
-    verdict: Verdict, measured: Measurements, busy_cores: float | None, operations: list[Share]
-) -> Iterator[Suggestion]:
-    if verdict == "input-bound":
-        yield from advice.for_input(measured.config, measured.facts, measured.cores, busy_cores)
-    elif verdict == "communication-bound":
-        yield from advice.for_communication(
-            measured.config, measured.per_replica, measured.replicas, measured.shared_cpu
-        )
-    elif verdict == "compute-bound":
-        on_gpu = measured.device_kind == "gpu"
-        yield from advice.for_compute(measured.config, measured.facts, measured.per_replica, on_gpu, operations)
-    elif seconds := measured.config.get("seconds"):
-        # A round has at least two steps, so a slow model was already measured for longer than was asked.
-        seconds = max(seconds, round(2 * sum(measured.together)))
-        yield Suggestion(f"--seconds {3 * seconds:g}", "Longer measurements are steadier.")
-
-
 def _flops(measured: Measurements, rates: Mapping[str, Rate]) -> Flops:
     per_example, one_device = measured.flops_per_example, measured.ceiling_flops_per_second
     achieved = per_example * rates["together"].examples_per_second if per_example else None
     alone = per_example * rates["compute_alone"].examples_per_second if per_example else None
-    ceiling = one_device * (1 if measured.shared_cpu else measured.replicas) if one_device else None
+    ceiling = one_device * (1 if measured.job.shared_cpu else measured.job.devices.replicas) if one_device else None
     return Flops(
         per_example=per_example,
         forward_multiply_adds=measured.forward_multiply_adds,
@@ -257,13 +227,14 @@ def _flops(measured: Measurements, rates: Mapping[str, Rate]) -> Flops:
     )
 
 
-def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float | None) -> Iterator[Notice]:
+def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float) -> Iterator[Notice]:
+    job = measured.job
     if notice := slow_rank_notice(measured.ranks):
         yield notice
-    if measured.shared_cpu and measured.replicas > 1:
+    if job.shared_cpu:
         yield Notice(
             "shared-cpu",
-            f"The {measured.replicas} replicas share one CPU. Taking turns on its cores counts as compute, "
+            f"The {job.devices.replicas} replicas share one CPU. Taking turns on its cores counts as compute, "
             "and only time beyond that as communication, which may therefore be understated.",
         )
     if step.communication is None:
@@ -276,14 +247,11 @@ def _warnings(verdict: Verdict, step: Step, measured: Measurements, busy: float 
             "Making a batch takes under half of the wait. The rest goes on handing it to the devices, "
             "or on sharing cores with the training step.",
         )
-    elif busy is not None and busy < 0.5 and not measured.config.get("input_delay"):
+    elif busy < 0.5 and not job.config.input_delay:
         yield Notice(
             "input-idle",
             f"Alone, the input kept only {busy:.2f} cores busy, so it waits for storage, or for cores that other "
             "work holds. If the machine is quiet, put the data and the cache on a local disk.",
         )
-    elif busy is not None and measured.cores and busy >= 0.8 * measured.cores:
-        yield Notice(
-            "input-cpu-limited",
-            f"Alone, the input kept {busy:.1f} of {measured.cores} cores busy: more threads cannot help.",
-        )
+    elif busy >= 0.8 * job.cores:
+        yield Notice("input-cpu-limited", f"The input fills {busy:.1f} of {job.cores} cores: more threads cannot help.")

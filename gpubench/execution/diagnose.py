@@ -24,7 +24,7 @@ from gpubench.planning import Plan
 from gpubench.planning.engine_choice import require
 from gpubench.planning.precision import has_tensor_cores
 from gpubench.protocol import AnyEvent, HardwareWork, Job, KernelMeasured, Phase, Warned
-from gpubench.result import MONITOR_FILE, Devices, Notice, RankWork
+from gpubench.result import MONITOR_FILE, Batch, Devices, Notice, RankWork
 from gpubench.storage.progress import Progress
 from gpubench.system.machine import usable_cores
 from gpubench.system.monitor.sampler import Sampler
@@ -64,18 +64,7 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> tuple[Measurem
                 values["one_replica"] = _one_replica(job, on_event)
             values["ceiling_flops_per_second"] = ceiling(plan, on_event)
     values |= {name: convert(values.get(name, []), list[RankWork]) for name in ("ranks", "ranks_without_input")}
-    chosen_loss = next((name for name, loss in NAMED_LOSSES.items() if loss == job.task.loss), None)
-    measurements = Measurements(
-        global_batch=config.global_batch_size,
-        replicas=devices.replicas,
-        device_kind=devices.kind,
-        shared_cpu=devices.kind == "cpu" and devices.replicas > 1,
-        cores=usable_cores(),
-        config=dataclasses.asdict(job.config) | {"loss": config.loss or chosen_loss},
-        facts=_facts(job),
-        **values,
-    )
-    return measurements, list(dict.fromkeys(notices))
+    return Measurements(job=_facts(job), **values), list(dict.fromkeys(notices))
 
 
 def _one_replica(job: Job, on_event: OnEvent) -> list[float] | None:
@@ -90,9 +79,13 @@ def _one_replica(job: Job, on_event: OnEvent) -> list[float] | None:
 
 
 def _facts(job: Job) -> JobFacts:
-    """Return the facts about the model and the data that decide which flags are worth suggesting."""
-    family, data = models.parse(job.config.model).family, job.dataset
+    config, family, data = job.config, models.parse(job.config.model).family, job.dataset
+    chosen_loss = next((name for name, loss in NAMED_LOSSES.items() if loss == job.task.loss), None)
     return JobFacts(
+        config=dataclasses.replace(config, loss=config.loss or chosen_loss),
+        devices=job.devices,
+        batch=Batch(per_replica=config.global_batch_size // job.devices.replicas, global_=config.global_batch_size),
+        cores=usable_cores(),
         convolutional=family is None or family.convolutional,
         packed=bool(data and data.pack),
         image_files=bool(data and data.has_files),

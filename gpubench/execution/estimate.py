@@ -17,7 +17,6 @@ from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES
 from gpubench.errors import UsageError
 from gpubench.execution.fitting import Tracer
-from gpubench.hardware_report import HardwareReport
 from gpubench.machine_info import Gpu
 from gpubench.options import ESTIMATE_SETTINGS
 from gpubench.planning import Plan, fast_recipe, resolve
@@ -70,8 +69,10 @@ def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
     measured = _measured_config(run, plan) if run else None
     tracer.trace([*configs, *filter(None, [measured])])
     card_pace, host_pace, warnings = 1.0, 1.0, []
-    if run and measured:
-        card_pace, host_pace = _measured_paces(run, measured, tracer, reports)
+    if run and run.devices and run.throughput and measured:
+        speeds, used = speeds_of(card_named(run.devices.name), reports, run.devices.uuids), run.devices.replicas
+        seconds = measured.batch_size * measured.accumulate * used / run.throughput.examples_per_second
+        card_pace, host_pace = paces(tracer.of(measured), measured, speeds, used, seconds)
     elif run:
         why = "it was not of this model and size of example, on a card that is in the table"
         warnings.append(Notice("run-unused", f"Run {run.id} gave only its settings, and not its throughput: {why}."))
@@ -91,9 +92,7 @@ def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
 def _stored_run(name: str, runs_dir: Path) -> Result:
     run = RunStore(runs_dir).run(name, _MODES)
     if run.mode not in _MODES or run.engine != _ENGINE or not run.throughput:
-        raise UsageError(
-            f"Run {run.id} is no {ENGINES[_ENGINE].title} training run with a throughput. Name its model with --model."
-        )
+        raise UsageError(f"Run {run.id} is no {ENGINES[_ENGINE].title} training run with a throughput. Use --model.")
     return run
 
 
@@ -129,23 +128,11 @@ def _measured_config(run: Result, plan: Plan) -> RunConfig | None:
     return replace(plan.config, **{name: run.config[name] for name in own})
 
 
-def _measured_paces(
-    run: Result, config: RunConfig, tracer: Tracer, reports: list[HardwareReport]
-) -> tuple[float, float]:
-    """Return how much faster than estimated the run's cards and its host were."""
-    assert run.devices and run.throughput
-    speeds = speeds_of(card_named(run.devices.name), reports, run.devices.uuids)
-    cards = run.devices.replicas
-    seconds = config.batch_size * config.accumulate * cards / run.throughput.examples_per_second
-    return paces(tracer.of(config), config, speeds, cards, seconds)
-
-
 def _priced(row: CardEstimate, question: Question, prices: Mapping[str, float]) -> CardEstimate:
-    if question.tokens and not row.tokens_per_second:
-        raise UsageError("--tokens is for a language model. Use --examples.")
-    amount, rate = (
-        (question.tokens, row.tokens_per_second) if question.tokens else (question.examples, row.examples_per_second)
-    )
-    seconds = amount / rate if amount and rate else None
+    seconds = question.examples and question.examples / row.examples_per_second
+    if question.tokens:
+        if not row.tokens_per_second:
+            raise UsageError("--tokens is for a language model. Use --examples.")
+        seconds = question.tokens / row.tokens_per_second
     cost = seconds / 3600 * row.gpus * prices[row.card] if seconds and row.card in prices else None
     return structs.replace(row, seconds=seconds, cost=cost)

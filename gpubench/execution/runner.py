@@ -22,7 +22,6 @@ from gpubench.execution.launch.signals import Caught, catching, within
 from gpubench.execution.launch.supervise import Ending, OnEvent, supervise
 from gpubench.execution.prepare import open_data, prepare
 from gpubench.execution.recorder import Recorder, initial_result
-from gpubench.execution.score_outputs import gates, score_outputs
 from gpubench.machine_info import Machine
 from gpubench.models.pretrained import with_sources
 from gpubench.planning import Plan
@@ -30,6 +29,7 @@ from gpubench.planning.memory import TOO_LARGE
 from gpubench.planning.plan import check_memory
 from gpubench.protocol import AnyEvent, Job, Phase
 from gpubench.result import MONITOR_FILE, Failure, Result, Status
+from gpubench.scoring.by_task import gates, score_outputs
 from gpubench.scoring.classification.quality import chance_notice
 from gpubench.storage.atomic import make_folder
 from gpubench.storage.progress import Progress, silent

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,10 @@ from gpubench.datasets.xray import splits as xray_splits
 from gpubench.datasets.xray.labels import FINDINGS, Labels
 from gpubench.errors import DataError, UsageError
 from gpubench.execution.prepare import data_request
-from gpubench.execution.score_outputs import gates
 from gpubench.planning.plan import chosen_folders
 from gpubench.planning.presets import checked
 from gpubench.result import DataInfo, Examples, Notice, Quality, Result, Times, Workload
-from gpubench.scoring.by_task import save_roc
+from gpubench.scoring.by_task import gates, save_roc
 from gpubench.scoring.classification.predictions import Predictions, read_predictions
 from gpubench.scoring.classification.quality import chance_notice, roc_curves, score
 from gpubench.scoring.classification.scored import ScoredExamples, save_scored
@@ -88,9 +87,8 @@ def _score(
         wanted = set(parts[split].keys) if split in parts else set()
         predictions, warnings = _restrict_to(predictions, listed, wanted, f"the {split} part", file)
     elif request.split_scheme != "patient":
-        message = f"Without --split, --split-scheme {request.split_scheme} selects nothing: every row was scored."
-        warnings.append(Notice("scheme-unused", f"{message} Add --split test to score only that part."))
-    labels, scores, logits = listed.take(predictions.places), predictions.scores, predictions.logits
+        warnings = [Notice("scheme-unused", "Every row was scored: --split-scheme selects nothing without --split.")]
+    labels, scores = listed.take(predictions.places), predictions.scores
     quality = score(
         scores,
         labels.findings,
@@ -98,7 +96,7 @@ def _score(
         split=split or WHOLE_FILE,
         split_examples=sizes.get(split or "", len(scores)),
         groups=labels.patients,
-        logits=logits,
+        logits=predictions.logits,
     )
     _refuse_labels(file, quality, scores)
     data = DataInfo(
@@ -109,9 +107,9 @@ def _score(
         multi_label=True,
         classes=list(FINDINGS),
     )
-    save_roc(run_dir, roc_curves(scores, labels.findings, FINDINGS, logits=logits))
+    save_roc(run_dir, roc_curves(scores, labels.findings, FINDINGS))
     save_scored(run_dir, ScoredExamples(np.array(labels.names), scores, labels.findings, labels.patients))
-    return data, quality, warnings + _warnings(quality, scores)
+    return data, quality, [*warnings, *_warnings(quality, scores)]
 
 
 def _restrict_to(
@@ -120,14 +118,11 @@ def _restrict_to(
     """Return the predictions for the `wanted` images, with warnings about extra or missing rows."""
     inside = np.array([listed.keys[place] in wanted for place in predictions.places])
     count, warnings = int(inside.sum()), []
+    way_out = "Leave out --split to score every row."
     if not count:
-        raise DataError(
-            f"None of the {len(inside):,} rows of {file} is in {part}. "
-            "Leave out --split to score every row, or choose another --split-scheme."
-        )
+        raise DataError(f"None of the {len(inside):,} rows of {file} is in {part} of this --split-scheme. {way_out}")
     if count < len(inside):
-        message = f"{len(inside) - count:,} of the file's {len(inside):,} rows are outside {part} and were not"
-        warnings.append(Notice("outside-split", f"{message} scored. Leave out --split to score every row."))
+        warnings.append(Notice("outside-split", f"Only {count:,} of {len(inside):,} rows are in {part}. {way_out}"))
     if count < len(wanted):
         warnings.append(Notice("partial-score", f"The file has {count:,} of the {len(wanted):,} images of {part}."))
     return Predictions(predictions.places[inside], predictions.scores[inside], predictions.logits), warnings
@@ -135,26 +130,21 @@ def _restrict_to(
 
 def _refuse_labels(file: Path, quality: Quality, scores: np.ndarray) -> None:
     """Refuse a file whose scored columns, all or some, are the true labels."""
-    if len(np.unique(scores)) <= 2:  # also -1 and 1, or smoothed labels
-        copied = "Its columns" if (quality.mean_auc or 0) >= _LABELS_AUC else ""
-    else:
-        hard = [np.isin(column, (0, 1)).all() for column in scores.T]
-        names = [label.name for at, label in enumerate(quality.classes) if hard[at] and (label.auc or 0) >= _LABELS_AUC]
-        copied = f"Its columns for {', '.join(names)}" if names else ""
+    values = np.unique(scores)
+    is_hard = np.isin(scores.T, values if len(values) <= 2 else (0, 1))  # also -1 and 1, or smoothed labels
+    classes = zip(quality.classes, is_hard, strict=True)
+    copied = [each.name for each, hard in classes if hard.all() and (each.auc or 0) >= _LABELS_AUC]
     if copied:
         raise DataError(
-            f"{file} gives labels in place of predictions. {copied} hold two values that agree with the label table. "
-            "Title the model's scores like prob_Mass or Mass_score: label columns beside those are ignored. "
-            "If these really are a model's yes-or-no decisions, save its scores before the threshold instead."
+            f"{file} gives labels in place of predictions. Its columns for {', '.join(copied)} hold two values that "
+            "agree with the label table. Save the model's scores before any threshold, and title them like prob_Mass."
         )
 
 
-def _warnings(quality: Quality, scores: np.ndarray) -> list[Notice]:
-    notices = [chance_notice(quality)]
+def _warnings(quality: Quality, scores: np.ndarray) -> Iterator[Notice]:
+    if notice := chance_notice(quality):
+        yield notice
     if quality.loss is None:
-        message = "Some scores lie outside 0 to 1, so there are AUCs but no loss."
-        notices.append(Notice("no-loss", f"{message} If they are logits, title the columns like logit_Mass."))
+        yield Notice("no-loss", "Scores outside 0 to 1 give no loss. If they are logits, title them like logit_Mass.")
     if np.isin(scores, (0, 1)).all():
-        message = "Every score is 0 or 1: these are decisions or labels, and an AUC needs the scores behind them."
-        notices.append(Notice("hard-predictions", message))
-    return [notice for notice in notices if notice]
+        yield Notice("hard-predictions", "Every score is 0 or 1, and an AUC needs the scores behind such decisions.")

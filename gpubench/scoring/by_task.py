@@ -1,4 +1,4 @@
-"""Score and store a model's outputs, as its kind of task requires."""
+"""Score and store a model's outputs, as its kind of task requires, and apply the quality gates."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,13 +8,17 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
+from gpubench.config import RunConfig
 from gpubench.dataset_info import IGNORED, Task
 from gpubench.errors import DataError, RunError
-from gpubench.result import PREDICTIONS_FILE, ROC_FILE, Quality, RocCurves
+from gpubench.protocol import SCORES_FILE, Job
+from gpubench.result import PREDICTIONS_FILE, ROC_FILE, Gate, Quality, RocCurves
 from gpubench.scoring.classification import quality
 from gpubench.scoring.classification.predictions import write_predictions
 from gpubench.scoring.classification.scored import ScoredExamples, save_scored
+from gpubench.storage.arrays import load_arrays
 from gpubench.storage.atomic import write_bytes
+from gpubench.storage.cache.packs import read_index
 
 MOST_COLUMNS = 1000  # of a custom task's outputs. Larger ones, such as images, are no use in a table.
 _LARGEST_EXPONENT = 700  # beyond it, the perplexity fits no float
@@ -33,6 +37,21 @@ class Outputs:
     @property
     def names(self) -> np.ndarray:
         return self.index.get("names", self.positions.astype(str))
+
+
+def score_outputs(job: Job) -> Quality:
+    """Return the quality of the outputs that the worker saved. Their file is replaced by the task's own."""
+    assert job.dataset is not None
+    folder, split = Path(job.run_dir), job.dataset.splits[job.config.split]
+    saved = load_arrays(folder / SCORES_FILE)
+    has_rows = job.task.kind != "language" and not job.dataset.user_pipeline
+    index = {name: rows[saved["positions"]] for name, rows in read_index(split).items()} if has_rows else {}
+    custom_loss = float(saved["loss"]) if "loss" in saved else None
+    outputs = Outputs(saved["outputs"], saved["targets"], saved["positions"], custom_loss, index)
+    found = score(job.task, outputs, job.config.split)
+    _save_outputs(job.task, outputs, folder)
+    (folder / SCORES_FILE).unlink()
+    return structs.replace(found, split_examples=None if job.dataset.user_pipeline else split.examples)
 
 
 def score(task: Task, outputs: Outputs, split: str, *, intervals: bool = True) -> Quality:
@@ -79,7 +98,7 @@ def _regression_quality(task: Task, outputs: Outputs, split: str) -> Quality:
     )
 
 
-def save_outputs(task: Task, outputs: Outputs, folder: Path) -> None:
+def _save_outputs(task: Task, outputs: Outputs, folder: Path) -> None:
     """Write predictions.csv, and for a classifier its ROC curves and what a paired test needs."""
     path, values = folder / PREDICTIONS_FILE, outputs.values.reshape(len(outputs.values), -1)
     columns = range(values.shape[1])
@@ -105,3 +124,17 @@ def save_roc(folder: Path, curves: RocCurves) -> None:
 def _classes(task: Task, outputs: Outputs) -> list[str]:
     """Return the classes' names. Those of a custom pipeline are numbers, and its model decides how many."""
     return task.class_names or [str(number) for number in range(outputs.values.shape[1])]
+
+
+def gates(scores: Quality, config: RunConfig) -> list[Gate]:
+    """Return the outcome of each limit that was set. A metric that could not be measured fails."""
+    floors = (("accuracy", config.min_accuracy, scores.accuracy), ("mean_auc", config.min_auc, scores.mean_auc))
+    outcomes = [
+        Gate(metric=metric, minimum=floor, value=value, passed=value is not None and value >= floor)  # type: ignore[arg-type]
+        for metric, floor, value in floors
+        if floor is not None
+    ]
+    if (max_loss := config.max_loss) is not None:
+        passed = scores.loss is not None and scores.loss <= max_loss
+        outcomes.append(Gate(metric="loss", minimum=None, maximum=max_loss, value=scores.loss, passed=passed))
+    return outcomes

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .link import gpu_masks
 from .patches import Call, on_import, patch, timed_as
-from .watch import watch
+from .watch import gpu_masks, watch
 
 _MOST_TRACES = 8  # a model that meets ever new shapes pays for them in every epoch, so those steps count
 

@@ -13,11 +13,7 @@ from .patches import Hook, hooked, on_import, patch, timed_as
 from .torch_loop import Loop
 from .watch import watch
 
-_CHECKPOINT_WRITERS = {
-    "torch": ("save",),
-    "safetensors.torch": ("save_file",),
-    "torch.distributed.checkpoint": ("save",),
-}
+_CHECKPOINT_WRITERS = {"torch": "save", "safetensors.torch": "save_file", "torch.distributed.checkpoint": "save"}
 
 
 def install(torch: Any) -> None:
@@ -53,12 +49,8 @@ def install(torch: Any) -> None:
 
     torch.optim.Optimizer.profile_hook_step = staticmethod(with_our_hook)
 
-    def watch_checkpoints(module: Any) -> None:
-        for name in _CHECKPOINT_WRITERS[module.__name__]:
-            around(module, name, timed_as("checkpoint"))
-
     for name in _CHECKPOINT_WRITERS:
-        on_import(name, watch_checkpoints)
+        on_import(name, lambda module: around(module, _CHECKPOINT_WRITERS[module.__name__], timed_as("checkpoint")))
     on_import("torch._dynamo", _never_compile_the_watcher)
 
 

@@ -11,7 +11,6 @@ from _thread import get_ident
 from collections.abc import Iterator
 from typing import Any
 
-from .link import gpu_masks
 from .patches import Call, hooked, timed_as
 from .stacks import call_site
 from .torch_cuda import Events, Waits
@@ -19,7 +18,7 @@ from .torch_flops import NotCounted, graph_flops
 from .torch_input import Batches, loader_batch_size
 from .torch_models import Models, has_weights, is_loss, wraps_a_whole_step
 from .torch_steps import BY_HAND, Pass, Step, Work
-from .watch import watch
+from .watch import gpu_masks, watch
 
 # Slow looks are taken in the first steps only, which are warm-up.
 _INSPECTED_STEPS = 3  # inner layers and FLOPs
@@ -58,7 +57,7 @@ class Loop:
         self._batches.add(iterator._dataset, loader_batch_size(self._torch, iterator, call.result))
         self._work.fetched = True
         if watch.part != "evaluation" and watch.steps < _INSPECTED_STEPS:
-            watch.note(loader={"workers": iterator._num_workers, "pinned": bool(iterator._pin_memory)})
+            watch.note(loader_workers=iterator._num_workers, loader_unpinned=not iterator._pin_memory)
 
     def _fetching(self, dataset: Any, call: Call) -> Iterator[None]:
         if self._batch_learned is False:  # the batch before went through a model and taught it nothing

@@ -24,9 +24,8 @@ def is_loss(module: Any) -> bool:
 def wraps_a_whole_step(module: Any) -> bool:
     """With several ranks, Lightning swaps `forward` for the user's whole `training_step`, to run it under a wrapper."""
     inner = getattr(module, "module", module)
-    return getattr(getattr(inner, "forward", None), "__name__", "") == "wrapped_forward" and hasattr(
-        inner, "training_step"
-    )
+    is_swapped = getattr(getattr(inner, "forward", None), "__name__", "") == "wrapped_forward"
+    return is_swapped and hasattr(inner, "training_step")
 
 
 class Models:

@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench.analysis.bottleneck import Measurements, diagnose
+from gpubench.analysis.bottleneck import diagnose
 from gpubench.analysis.operation_shares import kind_of, shares
+from gpubench.config import RunConfig
+from tests.analysis.test_bottleneck import in_rounds, job_facts
 
 NAMES = {
     "convolution": [
@@ -44,7 +46,9 @@ def test_the_shares_are_sorted_and_keep_all_the_time(seconds):
 
 def diagnosed(seconds, together=0.1, **config):
     rounds = {"input_alone": [0.01] * 5, "compute_alone": [0.1] * 5, "together": [together] * 5}
-    return diagnose(Measurements(**rounds, global_batch=8, operation_seconds=seconds, config=config))
+    return diagnose(
+        in_rounds(**rounds, operation_seconds=seconds, job=job_facts(config=RunConfig(**{"onednn": True} | config)))
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def diagnosed(seconds, together=0.1, **config):
         ({"aten::conv2d": 9, "aten::relu_": 1}, {"engine": "torch", "onednn": False}, ["--onednn"]),
         ({"aten::conv2d": 5, "aten::relu_": 5}, {"engine": "torch"}, ["--compile"]),
         ({"aten::conv2d": 5, "aten::relu_": 5}, {"engine": "torch", "compile": True}, []),
-        ({"aten::conv2d": 1, "Optimizer.step": 9}, {"engine": "torch", "onednn": False}, ["--batch-size 16"]),
+        ({"aten::conv2d": 1, "Optimizer.step": 9}, {"engine": "torch", "onednn": False}, ["--batch-size 512"]),
     ],
 )
 def test_the_advice_addresses_what_takes_the_time(seconds, config, flags):

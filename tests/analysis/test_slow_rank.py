@@ -8,7 +8,7 @@ import pytest
 from gpubench.analysis.bottleneck import diagnose
 from gpubench.analysis.slow_rank import slow_rank_notice, slowest, standard_error
 from gpubench.result import RankWork
-from tests.analysis.test_bottleneck import measured
+from tests.analysis.test_bottleneck import job_facts, measured
 
 
 def ranks(*work, error=0.001, steps=100, hosts=None):
@@ -73,7 +73,7 @@ def test_diagnose_does_not_call_the_wait_for_a_slow_rank_communication(
     work, one_replica, verdict, communication, named
 ):
     figures = {"ranks": ranks(*work), "ranks_without_input": ranks(*work)}
-    found = diagnose(measured(0.1, 1, 1, one_replica, replicas=3, device_kind="gpu", **figures))
+    found = diagnose(measured(0.1, 1, 1, one_replica, job=job_facts(3, "gpu"), **figures))
     assert (found.verdict, found.slowest_rank) == (verdict, named)
     assert found.step.communication.share == pytest.approx(communication)
     assert [notice.code for notice in found.warnings] == ["slow-rank"] * (named is not None)

@@ -15,6 +15,7 @@ from gpubench.planning.from_stored_run import trained_run
 from gpubench.report.terminal.console import wrapped
 from gpubench.result import WEIGHTS_FILE
 from gpubench.storage import folders
+from tests.analysis.test_bottleneck import job_facts
 from tests.made_up import made_up_result
 from tests.nights import gpubench, night, steady, store
 
@@ -115,7 +116,7 @@ def test_eval_finds_ones_own_model_by_any_spelling_of_its_path(tmp_path, name):
 
 @pytest.mark.parametrize(("gpus", "offered"), [(2, True), (3, False), (4, True)])
 def test_a_hierarchical_sum_is_advised_only_for_an_even_count(gpus, offered):
-    assert ("--all-reduce hierarchical" in [one.flags for one in for_communication({}, 32, gpus, False)]) == offered
+    assert ("--all-reduce hierarchical" in [one.flags for one in for_communication(job_facts(gpus, "gpu"))]) == offered
 
 
 def test_a_warning_breaks_between_words_on_a_terminal_and_never_inside_a_command():

@@ -8,7 +8,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 
 from gpubench.errors import GpubenchError, UsageError
-from gpubench.execution.score_outputs import score_outputs
+from gpubench.scoring.by_task import score_outputs
 from tests.custom_work import points
 from tests.engines.tensorflow import harness as tensorflow
 from tests.engines.torch import harness as torch

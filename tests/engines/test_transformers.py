@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpubench.execution.score_outputs import score_outputs
+from gpubench.scoring.by_task import score_outputs
 from gpubench.worker.jobs.common import describe
 from tests.jobs import QUIET, assert_same
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax
 
 from gpubench.errors import UsageError
-from gpubench.execution.score_outputs import score_outputs
+from gpubench.scoring.by_task import score_outputs
 from gpubench.worker.engine_api import NotCounted
 from gpubench.worker.jobs.common import trainer_of
 from tests import tried_models

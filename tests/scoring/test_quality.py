@@ -28,12 +28,10 @@ def findings(signal):
     return random.normal(size=labels.shape) + signal * labels, labels
 
 
-@pytest.mark.parametrize("logits", [True, False])
-def test_single_label_figures_equal_scikit_learns(logits, monkeypatch):
-    monkeypatch.setattr(quality, "_CELLS_AT_ONCE", 100)
+def test_single_label_figures_equal_scikit_learns():
     scores, labels = outputs()
     chances = probabilities(scores, multi_label=False)
-    got = score(scores if logits else chances, labels, names(7), split="test", logits=logits)
+    got = score(scores, labels, names(7), split="test")
     assert got.loss == pytest.approx(metrics.log_loss(labels, chances), abs=1e-12)
     assert got.accuracy == metrics.accuracy_score(labels, scores.argmax(axis=1))
     assert got.top5_accuracy == metrics.top_k_accuracy_score(labels, scores, k=5)

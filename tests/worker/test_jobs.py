@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpubench.execution.score_outputs import score_outputs
+from gpubench.scoring.by_task import score_outputs
 from gpubench.storage.arrays import load_arrays
 from gpubench.storage.runs.checkpoints import checkpoint_files
 from gpubench.worker.engine_api import Replicas

@@ -102,13 +102,10 @@ def shortfall_notice(result: Result, rate: Expected, bound: Bound) -> Notice | N
     if not result.throughput or result.throughput.examples_per_second >= FAR_BELOW * rate.low:
         return None
     busy = [gpu.utilization_percent for gpu in result.resources.gpus if gpu.utilization_percent is not None]
+    where = "Look first at the host, which may launch too slowly: try a larger batch, then `gpubench hardware`."
     if busy and min(busy) >= _BUSY_PERCENT and bound != "host":
         where = "The GPUs were busy, so test them with `gpubench hardware`."
     elif result.mode == "train":
         where = "Look first at the input, with `gpubench diagnose` and the same flags."
-    else:
-        where = (
-            "Look first at the host, which may launch work too slowly: try a larger batch, then `gpubench hardware`."
-        )
     figures = f"{result.throughput.examples_per_second:,.1f} examples/s is far below the estimate for these cards"
     return Notice("below-expected", f"{figures}, {rate.low:,.1f} to {rate.high:,.1f}. {where}")

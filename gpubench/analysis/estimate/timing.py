@@ -29,28 +29,18 @@ _CARDS_IN_A_HOST, _NETWORK_GB_PER_SECOND = 8, 360.0  # beyond one host: eight ad
 class Constants:
     """What `python -m benchmarks.fit_estimate` fits to published rates. None is for one model or one card."""
 
-    product_share: float  # of the sustained matrix rate, in large products
-    convolution_share: float
-    attention_share: float
-    overlapped_bytes: float  # the share of those operations' own traffic that their arithmetic does not hide
-    value_seconds: float  # what a kernel spends on each value that it moves, even from endlessly fast memory
-    fused_bytes: float  # the share of the other operations' traffic that is left after compiling
-    transposes: float  # further passes over a convolution's tensors, if tensor cores get them channels-first
-    launch_seconds: float  # the host's time for an eager operation
-    exposed_links: float  # the share of communication that computing does not hide
+    product_share: float = 0.99  # of the sustained matrix rate, in large products
+    convolution_share: float = 1.0
+    attention_share: float = 0.61
+    overlapped_bytes: float = 0.54  # the share of those operations' own traffic that their arithmetic does not hide
+    value_seconds: float = 5.4e-13  # what a kernel spends on each value that it moves, even from endlessly fast memory
+    fused_bytes: float = 0.36  # the share of the other operations' traffic that is left after compiling
+    transposes: float = 1.2  # further passes over a convolution's tensors, if tensor cores get them channels-first
+    launch_seconds: float = 6.8e-5  # the host's time for an eager operation
+    exposed_links: float = 0.51  # the share of communication that computing does not hide
 
 
-FITTED = Constants(
-    product_share=0.99,
-    convolution_share=1.0,
-    attention_share=0.61,
-    overlapped_bytes=0.54,
-    value_seconds=5.4e-13,
-    fused_bytes=0.36,
-    transposes=1.2,
-    launch_seconds=6.8e-5,
-    exposed_links=0.51,
-)
+FITTED = Constants()
 
 
 @dataclass(frozen=True)
@@ -65,17 +55,11 @@ class Speeds:
     def tflops(self, precision: str) -> float | None:
         figure = Figure(test="matmul", precision=precision, value=0, unit="TFLOP/s")
         rated, healthy_share = reference(DeviceReport(name=self.card.name, uuid="GPU"), figure)
-        if not rated and precision != "fp32":  # some makers publish no such rating for cards that do have the units
-            rated = self._usual_rating(precision)
-        return self.measured.get(precision) or (rated and rated * healthy_share * _OVER_HEALTHY_MINIMUM)
-
-    def _usual_rating(self, precision: str) -> float | None:
-        half = self.card.fp16_tflops or self.card.bf16_tflops or _HALF_OVER_FP32 * self.card.fp32_tflops
-        return (
-            (half / 2 if precision == "tf32" else half)
-            if generation_accelerates(self.card.compute_capability, precision)
-            else None
-        )
+        # Some makers publish no such rating for cards that do have the units.
+        if not rated and precision != "fp32" and generation_accelerates(self.card.compute_capability, precision):
+            half = self.card.fp16_tflops or self.card.bf16_tflops or _HALF_OVER_FP32 * self.card.fp32_tflops
+            rated = half / 2 if precision == "tf32" else half
+        return self.measured.get(precision) or (rated and rated * healthy_share * _OVER_HEALTHY_MINIMUM) or None
 
     def gb_per_second(self) -> float:
         return self.measured.get("memory") or self.card.memory_gbps * _SUSTAINED_BANDWIDTH

@@ -1,21 +1,45 @@
-"""Suggest changes to a script from what was seen of it, each with the most that it could gain."""
+"""Name what limits a script's steps, and suggest changes, each with the most that it could gain."""
 
 from collections.abc import Iterator
 
+from gpubench.analysis.bottleneck import BOUND_SHARE
 from gpubench.analysis.hardware.cards import rated_flops
 from gpubench.analysis.script.messages import Facts
 from gpubench.analysis.script.parts import own_python_share
 from gpubench.analysis.script.totals import WatchedProcess
-from gpubench.analysis.script.verdict import compute_share
+from gpubench.analysis.slow_rank import LEAST_STEPS
 from gpubench.result import Result
-from gpubench.script_result import Change, Script
+from gpubench.script_result import PASSES, Change, Script, Shares, Verdict
 
 WORTH_SHARE = 0.1  # of a step; a smaller part is not worth a change
 LINE_SHARE = 0.05
 _WAITING_SHARE = 0.5  # a loader with less CPU time than this, for each second of work, is waiting for something
 _SATURATED_PERCENT = 85
 _IDLE_GPU = 0.7
-_LOOP_PARTS = ("input", "backward", "optimizer", "compute")
+
+
+def _compute_share(shares: Shares) -> float:
+    return sum(shares.get(part, 0) for part in (*PASSES, "compute"))
+
+
+def verdict_of(shares: Shares, steps: int, gpu_busy: float | None) -> tuple[Verdict, str]:
+    """Return the verdict and its reason. `gpu_busy` is the share of the time in which the GPUs ran kernels."""
+    if steps < LEAST_STEPS:
+        return "inconclusive", f"Fewer than {LEAST_STEPS} steps were timed."
+    # The script's own lines may launch kernels too, as in augmentation. Those make no GPU wait for the host.
+    idle = 1.0 if gpu_busy is None else 1 - gpu_busy
+    host = shares["other"] + shares["checkpoint"]
+    suspects: list[tuple[float, Verdict, str]] = [
+        (min(shares["input"], idle), "input-bound", "Waiting for input"),
+        (min(host, idle), "host-bound", "The script's own Python"),
+        (shares["communication"], "communication-bound", "Communication"),
+    ]
+    share, verdict, name = max(suspects)
+    if share >= BOUND_SHARE:
+        return verdict, f"{name} takes {share:.0%} of a step."
+    if gpu_busy is not None and max(shares["input"], host) >= BOUND_SHARE:
+        return "compute-bound", f"The GPU is busy for {gpu_busy:.0%} of the time."
+    return "compute-bound", f"Compute takes {_compute_share(shares):.0%} of a step."
 
 
 def suggestions(
@@ -25,7 +49,11 @@ def suggestions(
 
     `process` is the rank that sets the pace, and `lag` the share of a step that the other ranks wait for it.
     """
-    found = [*_for_input(script, process, result), *_for_host(script, process)]
+    found = list(_for_host(script, process))
+    if (share := script.shares["input"]) >= WORTH_SHARE:
+        code, reason = _for_input(script, process, result)
+        where = next((f" Its costliest line is {line.place}." for line in script.lines if line.part == "input"), "")
+        found.insert(0, _change(code, reason + where, share))
     if result.devices and result.devices.kind == "gpu":
         found += _for_gpu(script, process.facts, result.devices.name, gpu_busy)
     if lag:
@@ -42,58 +70,38 @@ def _change(code: str, reason: str, share: float | None) -> Change:
     return Change(code=code, reason=reason, max_gain=None if share is None or share >= 1 else 1 / (1 - share))
 
 
-def _for_input(script: Script, process: WatchedProcess, result: Result) -> Iterator[Change]:
-    share, cores = script.shares["input"], max(1, (result.machine.cores or 1) // len(script.ranks))
-    if share < WORTH_SHARE:
-        return
-    line = next((line for line in script.lines if line.part == "input"), None)
-    where = f" Its costliest line is {line.place}." if line else ""
-    loader = process.facts.loader
-    if loader is None:
+def _for_input(script: Script, process: WatchedProcess, result: Result) -> tuple[str, str]:
+    """Return the code and the reason of the change that suits a loop which waits for its batches."""
+    workers, cores = process.facts.loader_workers, max(1, (result.machine.cores or 1) // len(script.ranks))
+    if workers is None:
         how = "Use parallel calls and prefetching" if process.facts.keras else "Make them in a DataLoader's workers"
-        yield _change("prefetch", f"The loop waits while its batches are made. {how}.{where}", share)
-        return
-    on_cpu = process.batch_cpu_seconds / process.batch_seconds if process.batch_seconds else 1.0
-    saturated = (result.resources.host_cpu_percent or 0) >= _SATURATED_PERCENT
-    if loader.workers == 0:
+        return "prefetch", f"The loop waits while its batches are made. {how}."
+    if workers == 0:
         reason = f"The DataLoader makes batches between steps. Give it workers: num_workers={min(cores, 8)}."
-        yield _change("loader-workers", reason + where, share)
-    elif process.batch_seconds / loader.workers < share * process.timed.seconds / 2:
-        reason = "The DataLoader's workers are mostly idle. If epochs are short, try persistent_workers=True."
-        yield _change("loader-start", reason, share)
-    elif on_cpu < _WAITING_SHARE and not saturated:
-        reason = (
-            f"The DataLoader's workers use a core for only {on_cpu:.0%} of their work, so they wait, as for storage. "
-            f"Raise num_workers from {loader.workers}, or put the data on a local disk."
-        )
-        yield _change("loader-waits", reason + where, share)
-    elif loader.workers < cores and not saturated:
-        reason = f"The DataLoader's workers are busy computing. Raise num_workers from {loader.workers} to {cores}."
-        yield _change("loader-workers", reason + where, share)
-    else:
-        reason = "The DataLoader's workers keep the cores busy. Make each example cheaper, or get more cores."
-        yield _change("loader-cores", reason + where, share)
+        return "loader-workers", reason
+    if process.batch_seconds / workers < script.shares["input"] * process.timed.seconds / 2:
+        return "loader-start", "The loader's workers are mostly idle. If epochs are short, try persistent_workers=True."
+    saturated = (result.resources.host_cpu_percent or 0) >= _SATURATED_PERCENT
+    if process.batch_cpu_seconds < _WAITING_SHARE * process.batch_seconds and not saturated:
+        return "loader-waits", "The loader's workers wait, as for storage. Raise num_workers, or use a local disk."
+    if workers < cores and not saturated:
+        return "loader-workers", f"The loader's workers are busy. Raise num_workers from {workers} to {cores}."
+    return "loader-cores", "The loader's workers keep the cores busy. Make each example cheaper, or get more cores."
 
 
 def _for_host(script: Script, process: WatchedProcess) -> Iterator[Change]:
     for line in script.lines:
-        place = line.file, line.line, line.function
-        if (share := own_python_share(process, place)) < LINE_SHARE or line.waits_for_gpu:
-            continue
-        reason = f"{line.place} takes {share:.0%} of a step. If it logs or measures, run it less often."
-        if any(hooked in _LOOP_PARTS and at == place for hooked, _, at in process.samples):  # such as `fit`
-            reason = (
-                f"The library's own Python under {line.place} takes {share:.0%} of a step. "
-                "Log and draw progress less often, or use a larger batch."
-            )
-        yield _change("less-often", reason, share)
+        share = own_python_share(process, (line.file, line.line, line.function))
+        if share >= LINE_SHARE and not line.waits_for_gpu:
+            reason = f"Python under {line.place} takes {share:.0%} of a step. If it logs or measures, do so less often."
+            yield _change("less-often", reason, share)
     for part, verb in (("evaluation", "Evaluate"), ("checkpoint", "Save")):
         if (share := script.shares[part]) >= WORTH_SHARE:
             yield _change(f"{part}-less-often", f"{verb} less often: it takes {share:.0%} of the time.", share)
 
 
 def _for_gpu(script: Script, facts: Facts, card: str, gpu_busy: float | None) -> Iterator[Change]:
-    compute = compute_share(script.shares)
+    compute = _compute_share(script.shares)
     # Without a wait the host would run ahead, which can fill only the time in which the GPU is idle.
     idle = script.shares["input"] + script.shares["other"] if gpu_busy is None else 1 - gpu_busy
     if waits := [line.place for line in script.lines if line.waits_for_gpu]:
@@ -102,7 +110,7 @@ def _for_gpu(script: Script, facts: Facts, card: str, gpu_busy: float | None) ->
             "and copy batches from pinned memory with non_blocking=True."
         )
         yield _change("gpu-waits", reason, idle)
-    if facts.loader and not facts.loader.pinned and idle >= LINE_SHARE:
+    if facts.loader_unpinned and idle >= LINE_SHARE:
         yield _change("pin-memory", "Give the DataLoader pin_memory=True, so that copies overlap with compute.", idle)
     now, half = rated_flops(card, "fp32", tf32=facts.tf32), rated_flops(card, "fp16")
     if facts.precision == "fp32" and compute >= WORTH_SHARE and now and half and half > now:

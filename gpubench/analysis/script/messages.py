@@ -7,11 +7,6 @@ Place = tuple[str, int, str]  # file, line and function
 Sample = tuple[str, str, Place | None, float]
 
 
-class Loader(Struct, frozen=True):
-    workers: int
-    pinned: bool
-
-
 class Facts(Struct, tag_field="kind", tag="facts", kw_only=True):
     """What is known of a process. A message has only the facts that are new."""
 
@@ -31,7 +26,8 @@ class Facts(Struct, tag_field="kind", tag="facts", kw_only=True):
     precision: str | None = None
     tf32: bool = False
     input_hidden: bool = False  # Keras fetches the batches inside its compiled step
-    loader: Loader | None = None
+    loader_workers: int | None = None  # None without a DataLoader
+    loader_unpinned: bool = False
     waits: list[Place] = []  # the lines that wait for the GPU in most steps
     start_up_samples: list[Sample] = []  # all so far, until it takes a step
     leaving: bool = False  # it has taken its last step, and exits when its connection is closed

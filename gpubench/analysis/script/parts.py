@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from gpubench.analysis.script.messages import Place, Sample
 from gpubench.analysis.script.totals import WatchedProcess
+from gpubench.analysis.slow_rank import standard_error
+from gpubench.result import RankWork
 from gpubench.script_result import PARTS, PASSES, Line, Shares
 
 MOST_LINES = 10
@@ -52,9 +54,17 @@ def shares_of(process: WatchedProcess, seconds: Mapping[str, float] | None = Non
     return {part: shares[part] for part in PARTS if part not in (PASSES if fused else ("compute",))}
 
 
-def mean_shares(processes: list[WatchedProcess]) -> Shares:
-    each = [shares_of(process) for process in processes]
-    return {part: sum(shares.get(part, 0) for shares in each) / len(each) for part in each[0]}
+def work_of(process: WatchedProcess) -> RankWork:
+    """Return a step's mean time outside communication, and its standard error."""
+    timed = process.timed
+    busy_seconds = timed.seconds - timed.parts.get("communication", 0)
+    return RankWork(
+        rank=process.facts.rank,
+        steps=timed.steps,
+        step_seconds=timed.step_seconds,
+        work_seconds=timed.step_seconds * (1 - shares_of(process)["communication"]),
+        error_seconds=standard_error(timed.steps, busy_seconds, process.busy_squares),
+    )
 
 
 def lines_of(processes: list[WatchedProcess]) -> list[Line]:

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 from msgspec import structs
 
 from gpubench.analysis.hardware.cards import rated_flops
 from gpubench.analysis.script import advice
-from gpubench.analysis.script.parts import lines_of, mean_shares, shares_of, start_up_lines
+from gpubench.analysis.script.parts import lines_of, shares_of, start_up_lines, work_of
 from gpubench.analysis.script.totals import WatchedProcess
-from gpubench.analysis.script.verdict import slowest_rank, verdict_of
+from gpubench.analysis.slow_rank import slowest
 from gpubench.analysis.throughput import drift_notice, paused_notice, short_run_notice, throughput
-from gpubench.result import Batch, Notice, Result, Throughput
+from gpubench.result import Batch, Devices, Notice, Result
 from gpubench.script_result import Period, Rank, Script
 
 _SAME_FLOPS = 0.01
@@ -28,19 +27,16 @@ def ranks_of(processes: Sequence[WatchedProcess]) -> list[WatchedProcess]:
 
 def diagnosed(result: Result, processes: Sequence[WatchedProcess]) -> Result:
     """Return a script's result, which has its devices and resources, with all that its steps show."""
-    ranks = ranks_of(processes)
-    result = structs.replace(result, warnings=[*result.warnings, *_notices(processes, ranks)])
+    script, ranks = result.script, ranks_of(processes)
+    assert script is not None
+    warnings = [*result.warnings, *_notices(processes, ranks)]
+    result = structs.replace(result, steps=ranks[0].steps if ranks else 0, warnings=warnings)
     if not ranks or not all(rank.timed.steps for rank in ranks):
         busiest = max(processes, key=lambda each: each.start_up_seconds_in_users_lines, default=None)
         lines = start_up_lines(busiest.facts.start_up_samples if busiest else [])
-        script = _script(result, lines=lines, reason="No training step was timed.")
-        return structs.replace(result, steps=ranks[0].steps if ranks else 0, script=script)
-    return _with_diagnosis(_with_throughput(result, ranks), ranks)
-
-
-def _script(result: Result, **changes: Any) -> Script:
-    assert result.script is not None
-    return structs.replace(result.script, **changes)
+        return structs.replace(result, script=structs.replace(script, lines=lines, reason="No step was timed."))
+    result, unavailable = _with_throughput(result, ranks)
+    return structs.replace(result, script=_diagnosis(structs.replace(script, unavailable=unavailable), result, ranks))
 
 
 def _notices(processes: Sequence[WatchedProcess], ranks: list[WatchedProcess]) -> Iterator[Notice]:
@@ -55,7 +51,7 @@ def _notices(processes: Sequence[WatchedProcess], ranks: list[WatchedProcess]) -
         yield Notice("no-steps", f"The command took no training step that could be seen. {why}")
     elif not all(rank.timed.steps for rank in ranks):
         yield Notice("short-run", "All steps were warm-up or compiled. Run for longer, or lower --warmup-steps.")
-    elif ranks[0].timed.seconds < _SHORT_STEP_SECONDS * ranks[0].timed.steps:
+    elif ranks[0].timed.step_seconds < _SHORT_STEP_SECONDS:
         yield Notice("short-steps", "Steps are so short that watching slows them, and counts as the script's Python.")
     if len(ranks) < sum(bool(process.steps) for process in processes):
         yield Notice("several-jobs", "Several separate processes trained. The figures are those of the longest.")
@@ -65,34 +61,31 @@ def _per_step(ranks: list[WatchedProcess], count: str) -> float:
     return sum(getattr(rank.timed, count) / rank.timed.steps for rank in ranks)
 
 
-def _with_throughput(result: Result, ranks: list[WatchedProcess]) -> Result:
-    """Add the rates over all ranks, by the first rank's clock: the ranks keep in step."""
-    first = ranks[0]
-    times = structs.replace(
-        result.time, train_seconds=first.timed.seconds, paused_seconds=first.left_out["pause"] or None
-    )
-    why = next(filter(None, (rank.uncounted for rank in ranks)), None)
+def _with_throughput(result: Result, ranks: list[WatchedProcess]) -> tuple[Result, dict[str, str]]:
+    """Add the rates over all ranks, by the first rank's clock, as they keep in step. Also say why any is unknown."""
+    first, paused = ranks[0], ranks[0].left_out["pause"]
+    why = next(filter(None, (rank.uncounted for rank in ranks)), "")
     if len(ranks) < first.facts.ranks:
         why = f"only {len(ranks)} of the job's {first.facts.ranks} ranks ran on this host"
     examples = _per_step(ranks, "examples")
     scale = 0 if why else examples / _per_step([first], "examples")
     blocks = [totals.block(scale) for totals in first.blocks]
-    result = structs.replace(result, steps=first.steps, blocks=blocks, time=times)
+    times = structs.replace(result.time, train_seconds=first.timed.seconds, paused_seconds=paused or None)
+    result = structs.replace(result, blocks=blocks, time=times)
     if (rate := throughput(blocks)) is None:
-        script = _script(result, unavailable={"examples_per_second": why or ""})
         notice = Notice("examples-unknown", f"There is no throughput, only a step's time: {why}.")
-        return structs.replace(result, script=script, warnings=[*result.warnings, notice])
-    rate, unavailable = _with_model_rates(rate, result, ranks)
-    notices = [short_run_notice(blocks), drift_notice(blocks), paused_notice(first.left_out["pause"])]
-    return structs.replace(
+        return structs.replace(result, warnings=[*result.warnings, notice]), {"examples_per_second": why}
+    counts = _counts_per_example(ranks, result.devices)
+    known = {name: count * rate.examples_per_second for name, count in counts.items() if not isinstance(count, str)}
+    replicas = result.devices.replicas if result.devices else 1
+    notices = [short_run_notice(blocks), drift_notice(blocks), paused_notice(paused)]
+    result = structs.replace(
         result,
-        throughput=rate,
-        batch=Batch(
-            per_replica=round(examples / (result.devices.replicas if result.devices else 1)), global_=round(examples)
-        ),
-        script=_script(result, unavailable=unavailable),
+        throughput=structs.replace(rate, **known),
+        batch=Batch(per_replica=round(examples / replicas), global_=round(examples)),
         warnings=[*result.warnings, *filter(None, notices)],
     )
+    return result, {name: reason for name, reason in counts.items() if isinstance(reason, str)}
 
 
 def _flops_per_example(process: WatchedProcess) -> float | str:
@@ -109,41 +102,38 @@ def _flops_per_example(process: WatchedProcess) -> float | str:
     return counts[0] or "the model has no matrix products"
 
 
-def _with_model_rates(
-    rate: Throughput, result: Result, ranks: list[WatchedProcess]
-) -> tuple[Throughput, dict[str, str]]:
-    """Add tokens/s, FLOP/s and MFU, and return the reason for each that is unknown."""
-    facts, devices, why = ranks[0].facts, result.devices, {}
+def _counts_per_example(ranks: list[WatchedProcess], devices: Devices | None) -> dict[str, float | str]:
+    """Return tokens/s, FLOP/s and MFU at one example a second, or for each that is unknown the reason."""
+    facts, flops = ranks[0].facts, _flops_per_example(ranks[0])
+    tokens: float | str = "the model was not seen to take a matrix of token ids"
     if all(rank.has_tokens for rank in ranks):
         tokens = _per_step(ranks, "tokens") / _per_step(ranks, "examples")
-        rate = structs.replace(rate, tokens_per_second=tokens * rate.examples_per_second)
-    else:
-        why["tokens_per_second"] = "the model was not seen to take a matrix of token ids"
-    flops = _flops_per_example(ranks[0])
-    if isinstance(flops, str):
-        return rate, why | {"flops_per_second": flops, "mfu": flops}
-    rate = structs.replace(rate, flops_per_second=flops * rate.examples_per_second)
+    mfu: float | str = flops if isinstance(flops, str) else "no single peak is known for this device and precision"
     # cuDNN's convolutions take TF32 by default, whatever matrix products do, so fp32 has no one peak unless both do.
     has_peak = facts.precision in ("fp16", "bf16") or (facts.precision == "fp32" and facts.tf32)
-    if devices and has_peak and (peak := rated_flops(devices.name, str(facts.precision), tf32=facts.tf32)):
-        return structs.replace(rate, mfu=flops * rate.examples_per_second / (peak * devices.replicas)), why
-    return rate, why | {"mfu": "no single rated peak is known for this device and precision"}
+    peak = rated_flops(devices.name, str(facts.precision), tf32=facts.tf32) if devices and has_peak else None
+    if devices and peak and not isinstance(flops, str):
+        mfu = flops / (peak * devices.replicas)
+    return {"tokens_per_second": tokens, "flops_per_second": flops, "mfu": mfu}
 
 
-def _with_diagnosis(result: Result, ranks: list[WatchedProcess]) -> Result:
-    slow, lag = slowest_rank(ranks) or (None, None)
-    limiting = [slow] if slow else ranks
-    shares = mean_shares(limiting)
+def _diagnosis(script: Script, result: Result, ranks: list[WatchedProcess]) -> Script:
+    """Add the parts of a step, the verdict and the advice: those of a rank that the others wait for, if any."""
+    slow, lag = slowest([work_of(rank) for rank in ranks]) or (None, None)
+    limiting = [rank for rank in ranks if not slow or rank.facts.rank == slow.rank]
+    each = [shares_of(rank) for rank in limiting]
+    shares = {part: fmean(found.get(part, 0) for found in each) for part in each[0]}
     busy = [gpu.utilization_percent / 100 for gpu in result.resources.gpus if gpu.utilization_percent is not None]
     gpu_busy = fmean(busy) if busy and len(ranks) == 1 else None  # a rank that waits for others looks busy too
-    verdict, reason = verdict_of(shares, min(rank.timed.steps for rank in ranks), gpu_busy)
+    verdict, reason = advice.verdict_of(shares, min(rank.timed.steps for rank in ranks), gpu_busy)
     if verdict == "compute-bound" and ranks[0].facts.input_hidden and gpu_busy is None:
         reason += " That includes any wait for input, which steps_per_execution or a strategy hides."
-    script = _script(
-        result,
+    host = result.machine.host
+    script = structs.replace(
+        script,
         verdict=verdict,
-        reason=f"Rank {slow.facts.rank} holds the others back. {reason}" if slow else reason,
-        step_seconds=ranks[0].timed.seconds / ranks[0].timed.steps,
+        reason=f"Rank {slow.rank} holds the others back. {reason}" if slow else reason,
+        step_seconds=ranks[0].timed.step_seconds,
         shares=shares,
         lines=lines_of(limiting),
         periods=[
@@ -151,16 +141,11 @@ def _with_diagnosis(result: Result, ranks: list[WatchedProcess]) -> Result:
             for block in limiting[0].blocks
         ],
         ranks=[
-            Rank(
-                rank=rank.facts.rank,
-                host=result.machine.host,
-                step_seconds=rank.timed.seconds / rank.timed.steps,
-                shares=shares_of(rank),
-            )
+            Rank(rank=rank.facts.rank, host=host, step_seconds=rank.timed.step_seconds, shares=shares_of(rank))
             for rank in ranks
         ],
-        slowest_rank=slow.facts.rank if slow else None,
+        slowest_rank=slow.rank if slow else None,
     )
-    if verdict != "inconclusive":
-        script = structs.replace(script, suggestions=advice.suggestions(result, script, limiting[0], gpu_busy, lag))
-    return structs.replace(result, script=script)
+    if verdict == "inconclusive":
+        return script
+    return structs.replace(script, suggestions=advice.suggestions(result, script, limiting[0], gpu_busy, lag))

@@ -25,6 +25,10 @@ class Totals:
     def seconds(self) -> float:
         return sum(self.parts.values())
 
+    @property
+    def step_seconds(self) -> float:
+        return self.seconds / self.steps
+
     def add(self, other: "Totals") -> None:
         self.steps += other.steps
         self.examples += other.examples
@@ -87,11 +91,11 @@ class WatchedProcess:
         elif paused:
             self.left_out["pause"] += step.seconds
         else:
-            self._time(step, self.steps)
+            self._time(step)
         self.steps += step.steps
 
-    def _time(self, step: Step, number: int) -> None:
-        totals = Totals(number, step.steps, step.examples or 0, step.tokens or 0, dict(step.parts))
+    def _time(self, step: Step) -> None:
+        totals = Totals(self.steps, step.steps, step.examples or 0, step.tokens or 0, dict(step.parts))
         self.timed.add(totals)
         self._add_to_blocks(totals)
         for hooked, likely, place, seconds in step.samples:

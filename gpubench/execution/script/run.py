@@ -89,23 +89,20 @@ def _script_name(words: Sequence[str]) -> str:
 def _with_ending(result: Result, watched: Watched) -> Result:
     assert result.script is not None
     code = watched.exit_code
-    result = structs.replace(result, status="ok", script=structs.replace(result.script, exit_code=code))
-    if watched.signal:
-        return structs.replace(result, status="interrupted")
-    if code:
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-        return structs.replace(result, status="failed", error=Failure("script", f"The command {how}."))
-    return result
+    result = structs.replace(result, script=structs.replace(result.script, exit_code=code))
+    if watched.signal or not code:
+        return structs.replace(result, status="interrupted" if watched.signal else "ok")
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    return structs.replace(result, status="failed", error=Failure("script", f"The command {how}."))
 
 
 def _gpus_of(ranks: Sequence[WatchedProcess]) -> list[Gpu]:
     """Return the cards that the ranks trained on. Each may have chosen which cards it sees."""
     gpus = []
     inherited = {name: value for name, value in os.environ.items() if name not in VISIBILITY_VARIABLES}
-    for masks in dict.fromkeys(frozenset(rank.facts.gpu_masks.items()) for rank in ranks if rank.facts.gpus):
-        visible = discover(inherited | dict(masks)).visible
-        used = {index for rank in ranks if rank.facts.gpu_masks == dict(masks) for index in rank.facts.gpus}
-        gpus += [gpu for index, gpu in enumerate(visible) if index in used and gpu not in gpus]
+    for facts in (rank.facts for rank in ranks if rank.facts.gpus):
+        visible = discover(inherited | facts.gpu_masks).visible
+        gpus += [gpu for index, gpu in enumerate(visible) if index in facts.gpus and gpu not in gpus]
     return gpus
 
 
@@ -118,7 +115,7 @@ def _with_conditions(result: Result, watched: Watched, sampler: Sampler, span: t
     versions = {"gpubench": result.machine.versions["gpubench"]}  # the script's environment need not be ours
     times = Times(wall_seconds=span[1] - span[0])
     if ranks:
-        first, facts = ranks[0], ranks[0].facts
+        facts, left_out = ranks[0].facts, ranks[0].left_out
         found = {"python": facts.python, str(facts.engine): facts.version, "keras": facts.keras}
         versions |= {name: version for name, version in found.items() if version}
         name = gpus[0].name if gpus else result.machine.cpu if facts.device == "cpu" else facts.device
@@ -133,8 +130,6 @@ def _with_conditions(result: Result, watched: Watched, sampler: Sampler, span: t
         result = structs.replace(result, devices=devices, config=result.config | seen)
         peak = max(rank.facts.peak_bytes or 0 for rank in ranks)
         resources = structs.replace(resources, framework_peak_bytes=peak or None)
-        times = structs.replace(
-            times, startup_seconds=first.left_out["start-up"], warmup_seconds=first.left_out["warm-up"]
-        )
+        times = structs.replace(times, startup_seconds=left_out["start-up"], warmup_seconds=left_out["warm-up"])
     machine = structs.replace(result.machine, versions=versions)
     return structs.replace(result, machine=machine, resources=resources, warnings=notices, time=times)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,12 @@ _CELLS_AT_ONCE = 1_000_000  # resamples x examples held in memory
 # about ten of either.
 _FEW_ERRORS = 10
 
-Interval = tuple[float, float]
-Column = tuple[np.ndarray, np.ndarray]  # a class: every example's score, and whether it is a positive
+# A class that has positives and negatives: every example's score, and whether it is a positive.
+Column = tuple[np.ndarray, np.ndarray]
+_Plain = tuple[float, float, float]  # an AUC, and the ends of its interval before any widening
 
 
-@dataclass(frozen=True)
-class AucEstimate:
+class AucEstimate(NamedTuple):
     """An AUC or a mean AUC, with its 95% interval."""
 
     value: float | None = None
@@ -27,75 +27,45 @@ class AucEstimate:
     high: float | None = None
 
 
-@dataclass(frozen=True)
-class _ClassInterval:
-    """A class's AUC, its interval before widening, and its numbers of independent positives and negatives."""
-
-    auc: float
-    interval: Interval
-    positives: int
-    negatives: int
-    untied: int  # examples, or groups, with a score other than the commonest
-
-
-def exact(scores: np.ndarray, positive: np.ndarray) -> float | None:
-    """Return the share of positive-negative pairs ranked correctly, with ties as half, or None without such pairs."""
-    if positive.all() or not positive.any():
-        return None
+def exact(scores: np.ndarray, positive: np.ndarray) -> float:
+    """Return the share of positive-negative pairs ranked correctly, with ties as half."""
     return float(share_below(scores[positive], scores[~positive]).mean())
 
 
 def without_intervals(columns: Iterable[Column]) -> tuple[list[AucEstimate], AucEstimate]:
     """Return each class's AUC and their mean, without intervals."""
     aucs = [exact(*column) for column in columns]
-    known = [auc for auc in aucs if auc is not None]
-    return [AucEstimate(auc) for auc in aucs], AucEstimate(float(np.mean(known)) if known else None)
+    return [AucEstimate(auc) for auc in aucs], AucEstimate(float(np.mean(aucs)) if aucs else None)
 
 
 def delong(columns: Iterable[Column], examples: int) -> tuple[list[AucEstimate], AucEstimate]:
     """Return estimates for each class and the mean, for independent examples (DeLong et al., Biometrics 1988)."""
-    intervals: list[_ClassInterval | None] = []
+    plain, wide = [], []
     summed = np.zeros(examples)  # adding the classes' terms example by example keeps their covariance
     for scores, positive in columns:
-        positives, negatives = scores[positive], scores[~positive]
-        if not (len(positives) and len(negatives)):
-            intervals.append(None)
-            continue
-        beaten = share_below(positives, negatives)
-        auc, terms = float(beaten.mean()), np.empty(examples)
+        beaten, terms = share_below(scores[positive], scores[~positive]), np.empty(examples)
         terms[positive] = _error_terms(beaten)
-        terms[~positive] = -_error_terms(share_below(negatives, positives))
+        terms[~positive] = -_error_terms(share_below(scores[~positive], scores[positive]))
         summed += terms
-        interval = _logit_interval(auc, float(np.square(terms).sum()))
-        intervals.append(_ClassInterval(auc, interval, len(positives), len(negatives), int(_untied(scores).sum())))
-    aucs = [entry.auc for entry in intervals if entry]
-    if not aucs:
-        return [AucEstimate()] * len(intervals), AucEstimate()
-    variance = float(np.square(summed).sum()) / len(aucs) ** 2
-    return _widen_estimates(intervals, _logit_interval(float(np.mean(aucs)), variance))
+        plain.append(_logit_interval(float(beaten.mean()), terms))
+        wide.append(_widened(plain[-1], (scores, positive), np.arange(examples)))
+    mean = float(np.mean([auc for auc, _, _ in plain]))
+    return wide, _widened_mean(_logit_interval(mean, summed / len(wide)), plain, wide)
 
 
 def bootstrap(columns: Iterable[Column], groups: np.ndarray) -> tuple[list[AucEstimate], AucEstimate]:
     """Return estimates for each class and the mean, from a percentile bootstrap over whole groups."""
     distinct, group_of = np.unique(groups, return_inverse=True)
     counts = _draw_counts(len(distinct))
-    intervals: list[_ClassInterval | None] = []
-    resampled = []
-    for scores, positive in columns:
-        auc = exact(scores, positive)
-        if auc is None:
-            intervals.append(None)
-            continue
-        draws = _resampled_aucs(scores, positive, group_of, counts)
-        usable = ~np.isnan(draws)
-        sides = len(np.unique(group_of[positive])), len(np.unique(group_of[~positive]))
-        untied = len(np.unique(group_of[_untied(scores)]))
-        intervals.append(_ClassInterval(auc, _percentiles(draws[usable]), *sides, untied))
+    plain, wide, resampled = [], [], []
+    for column in columns:
+        auc, draws = exact(*column), _resampled_aucs(*column, group_of, counts)
+        plain.append(_percentile_interval(auc, draws))
+        wide.append(_widened(plain[-1], column, group_of))
         # A resample without this class's AUC uses the observed one, so that every mean covers the same classes.
-        resampled.append(np.where(usable, draws, auc))
-    if not resampled:
-        return [AucEstimate()] * len(intervals), AucEstimate()
-    return _widen_estimates(intervals, _percentiles(np.mean(resampled, axis=0)))
+        resampled.append(np.nan_to_num(draws, nan=auc))
+    mean = float(np.mean([auc for auc, _, _ in plain]))
+    return wide, _widened_mean(_percentile_interval(mean, np.mean(resampled, axis=0)), plain, wide)
 
 
 def share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -106,26 +76,20 @@ def share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (below + (ordered.searchsorted(scores, "right") if tied else below)) / (2 * len(ordered))
 
 
-def _untied(scores: np.ndarray) -> np.ndarray:
-    """Return which scores differ from the commonest one."""
-    values, counts = np.unique(scores, return_counts=True)
-    return np.asarray(scores != values[counts.argmax()])
-
-
 def _error_terms(shares: np.ndarray) -> np.ndarray:
     """Return terms whose squares add up to the unbiased variance of the shares' mean."""
     return (shares - shares.mean()) / math.sqrt(len(shares) * max(len(shares) - 1, 1))
 
 
-def _logit_interval(auc: float, variance: float) -> Interval:
-    """Return a normal interval on the log-odds scale.
+def _logit_interval(auc: float, terms: np.ndarray) -> _Plain:
+    """Add a normal interval on the log-odds scale. The squares of `terms` add up to the variance.
 
     It stays within 0 to 1, and is skewed like the error of a high AUC.
     """
     if not 0 < auc < 1:
-        return auc, auc
-    factor = math.exp(Z95 * math.sqrt(variance) / (auc * (1 - auc)))
-    return auc / (auc + (1 - auc) * factor), auc / (auc + (1 - auc) / factor)
+        return auc, auc, auc
+    factor = math.exp(Z95 * math.sqrt(np.square(terms).sum()) / (auc * (1 - auc)))
+    return auc, auc / (auc + (1 - auc) * factor), auc / (auc + (1 - auc) / factor)
 
 
 def _draw_counts(groups: int) -> np.ndarray:
@@ -155,48 +119,44 @@ def _resampled_aucs(scores: np.ndarray, positive: np.ndarray, group_of: np.ndarr
     return np.concatenate(aucs)
 
 
-def _percentiles(draws: np.ndarray) -> Interval:
-    low, high = np.percentile(draws, [2.5, 97.5])
-    return float(low), float(high)
+def _percentile_interval(auc: float, draws: np.ndarray) -> _Plain:
+    low, high = np.nanpercentile(draws, [2.5, 97.5]).tolist()
+    return auc, low, high
 
 
-def _widen_estimates(
-    intervals: list[_ClassInterval | None], mean_interval: Interval
-) -> tuple[list[AucEstimate], AucEstimate]:
-    """Widen the intervals of classes with too few cases, and add that widening to the mean's in quadrature."""
-    known = [entry for entry in intervals if entry]
-    estimates = [_widened(entry) if entry else AucEstimate() for entry in intervals]
-    aucs = np.array([[entry.auc] for entry in known])
-    before = np.array([entry.interval for entry in known]) - aucs
-    after = np.array([(estimate.low, estimate.high) for estimate in estimates if estimate.value is not None]) - aucs
+def _widened_mean(mean: _Plain, plain: list[_Plain], wide: list[AucEstimate]) -> AucEstimate:
+    """Add the widening of the classes' intervals to the mean's, in quadrature."""
+    before, after = (each[:, 1:] - each[:, :1] for each in (np.array(plain), np.array(wide)))
     # Skews cancel out in a mean, so each class's larger widening is applied to both ends.
-    added = np.maximum(after**2 - before**2, 0).max(axis=1).sum() / len(known) ** 2
-    mean = float(aucs.mean())
-    down, up = np.sqrt((np.array(mean_interval) - mean) ** 2 + added).tolist()
-    return estimates, AucEstimate(mean, max(0.0, mean - down), min(1.0, mean + up))
+    added = np.maximum(after**2 - before**2, 0).max(axis=1).sum() / len(wide) ** 2
+    down, up = (math.sqrt((end - mean[0]) ** 2 + added) for end in mean[1:])
+    return AucEstimate(mean[0], max(0.0, mean[0] - down), min(1.0, mean[0] + up))
 
 
-def _widened(entry: _ClassInterval) -> AucEstimate:
-    """Return a class's estimate, extended to cover Newcombe's interval if few cases are misranked or untied."""
-    auc, ends = entry.auc, list(entry.interval)
-    misranked = min(entry.positives, entry.negatives) * min(auc, 1 - auc)
-    if min(misranked, entry.untied) < _FEW_ERRORS:
-        ends += [_score_bound(entry, 0.0), _score_bound(entry, 1.0)]
-    return AucEstimate(auc, min(auc, *ends), max(auc, *ends))
+def _widened(plain: _Plain, column: Column, group_of: np.ndarray) -> AucEstimate:
+    """Return a class's estimate, extended to cover Newcombe's interval if few groups are misranked or untied."""
+    (scores, positive), auc, ends = column, plain[0], list(plain)
+    values, counts = np.unique(scores, return_counts=True)
+    kinds = positive, ~positive, scores != values[counts.argmax()]  # the last differ from the commonest score
+    positives, negatives, untied = (int(np.count_nonzero(np.bincount(group_of[kind]))) for kind in kinds)
+    misranked = min(positives, negatives) * min(auc, 1 - auc)
+    if min(misranked, untied) < _FEW_ERRORS:
+        ends += [_score_bound(auc, positives, negatives, outside) for outside in (0.0, 1.0)]
+    return AucEstimate(auc, min(ends), max(ends))
 
 
-def _score_bound(entry: _ClassInterval, outside: float) -> float:
+def _score_bound(observed: float, positives: int, negatives: int, outside: float) -> float:
     """Return one end of Newcombe's score interval (Statistics in Medicine 2006), found by bisection.
 
     It uses the variance at the candidate AUC instead of the sample's, so the interval keeps a realistic width with
     one positive, a perfect ranking or scores that are all tied.
     """
-    pairs, size = entry.positives * entry.negatives, (entry.positives + entry.negatives) / 2 - 1
-    inside = entry.auc
+    pairs, size = positives * negatives, (positives + negatives) / 2 - 1
+    inside = observed
     for _ in range(40):
         auc = (inside + outside) / 2
         variance = auc * (1 - auc) * (1 + size * ((1 - auc) / (2 - auc) + auc / (1 + auc))) / pairs
-        if (auc - entry.auc) ** 2 <= Z95**2 * variance:
+        if (auc - observed) ** 2 <= Z95**2 * variance:
             inside = auc
         else:
             outside = auc

@@ -15,8 +15,6 @@ from gpubench.datasets.formats.tables import find_column, plain_name, read_table
 from gpubench.errors import DataError
 from gpubench.storage.atomic import replacing
 
-EXACT_CELLS = 5_000_000  # a larger table is rounded, which takes a third off its size
-_DIGITS = 9  # as many as the float32 outputs that the probabilities came from
 _NAME_TITLES = ("image", "image index", "image name", "image id", "file name", "file", "path", "name", "id")
 _PREFIXES = r"(prob(?:a|s|ability)?|pred(?:iction|icted)?|score|logits?|p)"
 _ESCAPED = ("=", "+", "-", "@", "#", "\t", "\r", "'")  # the starts of formulas and comments, and the escape itself
@@ -36,13 +34,12 @@ def write_predictions(
     probabilities: np.ndarray,
     title: str = "image",
 ) -> None:
-    """Write [n, classes] numbers as CSV, every digit kept up to EXACT_CELLS of them. `title` heads the names."""
+    """Write [n, classes] numbers as CSV, with every digit. `title` heads the names."""
     with replacing(path) as scratch, scratch.open("wb") as file:
         file.write(_text_cells([title, *classes]) + b"\n")
         for name, row in zip(names, probabilities, strict=True):
-            values = row if probabilities.size <= EXACT_CELLS else _rounded(row)
             # JSON numbers are valid in CSV, and msgspec formats them much faster than repr.
-            file.write(b"%s,%s\n" % (_text_cells([name]), msgspec.json.encode(values.tolist())[1:-1]))
+            file.write(b"%s,%s\n" % (_text_cells([name]), msgspec.json.encode(row.tolist())[1:-1]))
 
 
 def read_predictions(
@@ -88,41 +85,25 @@ def _text_cells(texts: Sequence[str]) -> bytes:
     return line.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")
 
 
-def _rounded(row: np.ndarray) -> np.ndarray:
-    """Round probabilities below 0.5 to _DIGITS significant digits.
-
-    Larger ones are kept exact, because values near 1 differ only in their last digits.
-    """
-    scale = 10.0 ** (_DIGITS - 1 - np.floor(np.log10(np.maximum(abs(row), 1e-290), dtype=np.float64)))
-    return np.where(row < 0.5, np.round(row * scale) / scale, row)
-
-
 def _class_columns(path: Path, header: list[str], classes: Sequence[str]) -> tuple[list[int], bool]:
     """Return each class's column index, and whether all are titled as logits."""
     titles = [plain_name(title) for title in header]
-    columns, kinds, absent = [], [], []
+    columns, kinds = [], []
     for name in classes:
         marked = re.compile(f"{_PREFIXES}{plain_name(name)}|{plain_name(name)}{_PREFIXES}")
         # Prefer marked columns: beside prob_Mass, a plain Mass column is the true label.
         found = [at for at, title in enumerate(titles) if marked.fullmatch(title)]
         found = found or [at for at, title in enumerate(titles) if title == plain_name(name)]
-        if len(found) > 1:
-            both = " and ".join(repr(header[at]) for at in found)
-            raise DataError(f"{path} has {len(found)} columns for {name}: {both}. Keep one.")
+        if len(found) != 1:
+            count = f"{len(found)} columns" if found else "no column"
+            raise DataError(f"{path} has {count} for {name}. Every class needs one, titled like {name} or prob_{name}.")
         columns += found
-        kinds += [titles[at].replace(plain_name(name), "", 1) for at in found]
-        absent += [] if found else [name]
-    if absent:
-        raise DataError(
-            f"{path} has no column for {', '.join(absent)}. Its header must name every class, "
-            f"as {absent[0]} or prob_{absent[0]}."
-        )
-    if len(set(kinds)) > 1:
-        other = next(at for at, kind in zip(columns, kinds, strict=True) if kind != kinds[0])
-        raise DataError(
-            f"{path} titles its scores in two ways, {header[columns[0]]!r} and {header[other]!r}, "
-            "so one may be a label or on another scale. Title every class's scores alike."
-        )
+        kinds.append(titles[found[0]].replace(plain_name(name), "", 1))
+        if kinds[-1] != kinds[0]:
+            raise DataError(
+                f"{path} titles its scores in two ways, {header[columns[0]]!r} and {header[columns[-1]]!r}, "
+                "so one may be a label or on another scale. Title every class's scores alike."
+            )
     return columns, kinds[0].startswith("logit")
 
 

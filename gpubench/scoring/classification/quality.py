@@ -1,5 +1,6 @@
 """Compute loss, accuracy, AUCs and ROC curves from a model's outputs and the labels."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,6 @@ from gpubench.scoring.classification import auc
 MAX_CURVES = 20
 CURVE_POINTS = 200
 DIVERGED = "Training may have diverged: try a lower --lr, or --precision fp32."
-_CELLS_AT_ONCE = 100_000  # scores are widened to float64 in pieces of this many
 _SMALLEST = float(np.finfo(np.float64).eps)  # replaces a probability of 0, whose loss is infinite
 
 
@@ -29,23 +29,25 @@ def score(
 ) -> Quality:
     """Score [n, classes] outputs against labels: int [n], or 0/1 [n, classes] for multi-label data.
 
-    With `logits=False` the outputs are ranked as they are, and have a loss only if all lie within 0 to 1.
+    With `logits=False` multi-label outputs are ranked as they are, and have a loss only if all lie within 0 to 1.
     `groups` [n] names examples that are not independent, such as a patient's: intervals resample them whole.
     """
     _validate(scores, labels, classes)
     single = labels.ndim == 1
-    columns = _columns(scores, labels, logits)
-    if not intervals:
+    positives = np.bincount(labels, minlength=len(classes)) if single else np.count_nonzero(labels, axis=0)
+    with_auc = [index for index, count in enumerate(positives) if 0 < count < len(labels)]
+    columns = (column for _, column in _columns(scores, labels))
+    if not (intervals and with_auc):
         method, (estimates, mean) = None, auc.without_intervals(columns)
     elif groups is None:
         method, (estimates, mean) = "DeLong", auc.delong(columns, len(labels))
     else:
         method, (estimates, mean) = "patient bootstrap", auc.bootstrap(columns, groups)
+    found = dict.fromkeys(range(len(classes)), auc.AucEstimate()) | dict(zip(with_auc, estimates, strict=True))
     # Two classes share one ROC curve, so the mean has the same interval. Their AUCs differ only by rounding.
-    if single and len(classes) == 2 and math.isclose(estimates[0].value or 0, estimates[1].value or 0):
-        mean = estimates[0]
-    positives = np.bincount(labels, minlength=len(classes)) if single else np.count_nonzero(labels, axis=0)
-    places = np.concatenate([_true_class_ranks(*piece) for piece in _chunks(scores, labels)]) if single else None
+    if single and len(classes) == 2 and math.isclose(found[0].value or 0, found[1].value or 0):
+        mean = found[0]
+    places = _true_class_ranks(scores, labels) if single else None
     return Quality(
         split=split,
         examples=len(labels),
@@ -56,10 +58,10 @@ def score(
         mean_auc=mean.value,
         mean_auc_low=mean.low,
         mean_auc_high=mean.high,
-        interval_method=None if mean.value is None else method,
+        interval_method=method,
         classes=[
             ClassQuality(name=name, positives=int(count), auc=estimate.value, low=estimate.low, high=estimate.high)
-            for name, count, estimate in zip(classes, positives, estimates, strict=True)
+            for name, count, estimate in zip(classes, positives, found.values(), strict=True)
         ],
     )
 
@@ -75,15 +77,11 @@ def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     return values
 
 
-def roc_curves(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str], *, logits: bool = True) -> RocCurves:
+def roc_curves(scores: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> RocCurves:
     """Return downsampled one-vs-rest ROC curves in class order, for up to MAX_CURVES classes with the lowest AUCs."""
-    _validate(scores, labels, classes)
-    worst: list[tuple[float, int, auc.Column]] = []
-    for index, column in enumerate(_columns(scores, labels, logits)):
-        if (area := auc.exact(*column)) is not None:
-            worst = sorted([*worst, (area, index, column)], key=lambda entry: entry[:2])[:MAX_CURVES]
-    worst.sort(key=lambda entry: entry[1])
-    return RocCurves(curves={classes[index]: _curve(*column) for _, index, column in worst})
+    areas = ((auc.exact(*column), index, column) for index, column in _columns(scores, labels))
+    worst = {index: column for _, index, column in heapq.nsmallest(MAX_CURVES, areas)}
+    return RocCurves(curves={classes[index]: _curve(*worst[index]) for index in sorted(worst)})
 
 
 def chance_notice(quality: Quality) -> Notice | None:
@@ -127,13 +125,6 @@ def check_finite(outputs: np.ndarray) -> None:
         raise RunError(f"The model's outputs are not finite for {examples}. {DIVERGED}", kind="non-finite-scores")
 
 
-def _chunks(scores: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the scores and labels in chunks of rows, with the scores copied to float64."""
-    rows = max(1, _CELLS_AT_ONCE // scores.shape[1])
-    for start in range(0, len(scores), rows):
-        yield scores[start : start + rows].astype(np.float64), labels[start : start + rows]
-
-
 def _true_class_ranks(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return the rank of each example's true class, from 0. Ties go to the earlier class, as in argmax."""
     own = np.take_along_axis(scores, labels[:, None], axis=1)
@@ -142,34 +133,27 @@ def _true_class_ranks(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _loss(scores: np.ndarray, labels: np.ndarray, logits: bool) -> float | None:
-    if not logits and (scores.min() < 0 or scores.max() > 1):
-        return None
-    return float(sum(_losses(*piece, logits).sum() for piece in _chunks(scores, labels)) / labels.size)
-
-
-def _losses(scores: np.ndarray, labels: np.ndarray, logits: bool) -> np.ndarray:
     if labels.ndim == 1:
         own = scores[np.arange(len(labels)), labels]
-        return np.logaddexp.reduce(scores, axis=1) - own if logits else -np.log(np.maximum(own, _SMALLEST))
+        return float(np.mean(np.logaddexp.reduce(scores, axis=1, dtype=np.float64) - own))
+    scores = scores.astype(np.float64)
     if logits:
-        return np.logaddexp(0, np.where(labels, -scores, scores))
-    return -np.log(np.maximum(np.where(labels, scores, 1 - scores), _SMALLEST))
+        return float(np.logaddexp(0, np.where(labels, -scores, scores)).mean())
+    if scores.min() < 0 or scores.max() > 1:
+        return None
+    return float(-np.log(np.maximum(np.where(labels, scores, 1 - scores), _SMALLEST)).mean())
 
 
-def _columns(scores: np.ndarray, labels: np.ndarray, logits: bool) -> Iterator[auc.Column]:
-    """Yield, per class, values that rank as its probabilities do, and which examples are positive.
+def _columns(scores: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, auc.Column]]:
+    """Yield each class that has an AUC: its index, values that rank as its probabilities do, and its positives.
 
     Multi-label logits are used as they are, because the sigmoid preserves their order.
     """
-    softmax = logits and labels.ndim == 1 and scores.shape[1] > 1
-    for index, column in enumerate(_log_odds(scores) if softmax else _by_class(scores)):
-        yield column, labels == index if labels.ndim == 1 else labels[:, index] != 0
-
-
-def _by_class(scores: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield each column in float64. They are copied 32 at a time, to make good use of the CPU cache."""
-    for start in range(0, scores.shape[1], 32):
-        yield from np.ascontiguousarray(scores[:, start : start + 32].copy().T, np.float64)
+    softmax = labels.ndim == 1 and scores.shape[1] > 1
+    for index, column in enumerate(_log_odds(scores) if softmax else scores.T):
+        positive = labels == index if labels.ndim == 1 else labels[:, index] != 0
+        if positive.any() and not positive.all():
+            yield index, (column.astype(np.float64), positive)
 
 
 def _log_odds(scores: np.ndarray) -> Iterator[np.ndarray]:
@@ -178,14 +162,11 @@ def _log_odds(scores: np.ndarray) -> Iterator[np.ndarray]:
     It ranks as p does, but is never rounded to a tie at 0 or 1.
     """
     winner, top = scores.argmax(axis=1), scores.max(axis=1).astype(np.float64)
-    pieces = []
-    for piece, winners in _chunks(scores, winner):
-        piece -= piece.max(axis=1, keepdims=True)
-        piece[np.arange(len(piece)), winners] = -np.inf
-        pieces.append(np.logaddexp.reduce(piece, axis=1))
-    log_losers = np.concatenate(pieces)  # the other classes' summed weight, where the winner's is 1
+    log_losers = np.full(len(scores), -np.inf)  # the other classes' summed weight, where the winner's is 1
+    for index, column in enumerate(scores.T):
+        log_losers = np.logaddexp(log_losers, np.where(winner == index, -np.inf, column - top))
     losers = np.exp(log_losers)
-    for index, column in enumerate(_by_class(scores)):
+    for index, column in enumerate(scores.T):
         own = column - top
         odds = own - np.log1p(np.maximum(losers - np.exp(own), 0))
         yield np.where(winner == index, -log_losers, odds)

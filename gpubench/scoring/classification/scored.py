@@ -59,5 +59,6 @@ def _gives_stored_aucs(scored: ScoredExamples, run: Result) -> bool:
     shape = (run.quality.examples, len(run.data.classes))
     if scored.scores.shape != shape or scored.labels.shape != shape or len(scored.names) != shape[0]:
         return False
-    _, mean = auc.without_intervals(zip(scored.scores.T, scored.labels.T != 0, strict=True))
+    columns = zip(scored.scores.T, scored.labels.T != 0, strict=True)
+    _, mean = auc.without_intervals(column for column in columns if column[1].any() and not column[1].all())
     return mean.value is not None and abs(mean.value - (run.quality.mean_auc or 0)) < _SAME_AUC

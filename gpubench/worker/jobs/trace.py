@@ -15,8 +15,6 @@ def run(engine: Engine, job: Job, replicas: Replicas, channel: Channel) -> Finis
     try:
         traces = [engine.traced(structs.replace(job, config=replace(job.config, **each))) for each in job.variants]
     except NotCounted as reason:
-        raise UsageError(
-            f"{job.config.model} cannot be traced, because {reason}. Measure it with `synthetic`."
-        ) from None
+        raise UsageError(f"{job.config.model} cannot be traced, because {reason}. Run `synthetic` instead.") from None
     channel.send(Measured(values={"traces": msgspec.to_builtins(traces)}))
     return Finished()

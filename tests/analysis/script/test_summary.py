@@ -7,7 +7,7 @@ from msgspec import structs
 
 from gpubench.analysis.history.series import all_series
 from gpubench.analysis.history.trend import trend
-from gpubench.analysis.script.messages import Batches, Facts, Loader, Step
+from gpubench.analysis.script.messages import Batches, Facts, Step
 from gpubench.analysis.script.summary import diagnosed
 from gpubench.analysis.script.totals import MOST_BLOCKS, WatchedProcess
 from gpubench.machine_info import GpuUsage, Machine, Resources
@@ -114,7 +114,7 @@ def test_ranks_on_other_hosts_leave_no_throughput_rather_than_a_part_of_it():
     ],
 )
 def test_the_workers_cpu_time_is_counted_before_storage_is_blamed(workers, cpu_share, host_percent, code):
-    facts = {"loader": Loader(workers, pinned=False)}
+    facts = {"loader_workers": workers}
     seen = process({"forward": 0.25, "input": 0.75}, facts=facts, samples=[("input", "input", LOOP, 0.75)])
     seconds = 40 * max(workers, 1)
     samples = [("input", "input", ITEM, 1.0)] * bool(workers)
@@ -200,7 +200,7 @@ def test_a_line_that_runs_the_whole_loop_can_gain_only_its_own_python():
     samples = [("other", "other", LOOP, 0.3), ("compute", "compute", LOOP, 0.7)]
     (change,) = judged(process({"other": 0.3, "compute": 0.7}, samples=samples)).script.suggestions
     assert change.max_gain == pytest.approx(1 / 0.7)
-    assert "library's own Python" in change.reason
+    assert "30% of a step" in change.reason
 
 
 def test_compute_that_may_hide_input_says_so():

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gpubench.engines.tensorflow import engine
 from gpubench.errors import RunError
-from gpubench.execution.score_outputs import score_outputs
 from gpubench.protocol import Measured
+from gpubench.scoring.by_task import score_outputs
 from gpubench.storage.arrays import load_arrays
 from gpubench.worker.channel import Channel
 from gpubench.worker.jobs import diagnose

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpubench.errors import RunError
-from gpubench.execution.score_outputs import score_outputs
+from gpubench.scoring.by_task import score_outputs
 from gpubench.worker.jobs.common import trainer_of
 from tests.engines.torch.harness import REPLICAS, engine, job_for, model_for, run_job, trained
 from tests.jobs import QUIET, assert_same

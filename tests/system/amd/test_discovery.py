@@ -15,7 +15,7 @@ from gpubench.system.gpus import choose, discover, fullest_share
 from gpubench.system.monitor.readings import GpuReader
 from gpubench.system.monitor.sampler import Sampler
 from gpubench.system.visibility import visible_only
-from gpubench.watcher.link import gpu_masks
+from gpubench.watcher.watch import gpu_masks
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
