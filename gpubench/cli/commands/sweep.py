@@ -22,7 +22,7 @@ def _switches(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @click.command("sweep", Command)
-@click.option("--suite", metavar="NAME", help="smoke, nightly, or a TOML file of sweeps.")
+@click.option("--suite", metavar="NAME", help="smoke, nightly, server, or a TOML file of sweeps.")
 @click.option("--mode", metavar="LIST", help="synthetic (default), train, or both.")
 @click.option("--each-gpu", is_flag=True, default=None, help="Run every visible card alone; exit 3 if one is slow.")
 @click.option("--resume", metavar="GROUP", help="Finish an interrupted sweep: its id, or latest.")
