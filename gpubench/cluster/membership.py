@@ -10,11 +10,11 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import psutil
 
-from gpubench.cluster import tf_config
 from gpubench.cluster.interfaces import HOST, host_and_port, is_loopback, joined
 from gpubench.errors import UsageError
 from gpubench.makers import VISIBILITY_VARIABLES
@@ -26,6 +26,8 @@ TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_N
 # Below Linux's ephemeral range, so that no outgoing connection is using them, and below torchrun's 29400 and 29500.
 _PORTS = range(15000, 29000)
 _SPAN = r"([0-9]{1,18})(?:-([0-9]{1,18}))?"  # in a Slurm host list: 7, or 01-04
+_ADDRESS = re.compile(rf"({HOST}|\[[0-9A-Fa-f:.]{{2,45}}\]):([0-9]{{1,5}})")
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,7 @@ def from_environment(env: Mapping[str, str]) -> Cluster | None:
 
     torchrun comes before Slurm because under `srun torchrun` the step's tasks are the torchruns.
     """
-    if described := tf_config.parse(env.get("TF_CONFIG", "")):
-        cluster: Cluster | None = _cluster_for(*described, "TF_CONFIG")
-    else:
-        cluster = _from_torchrun(env) or _from_slurm(env)
+    cluster = _from_tf_config(env) or _from_torchrun(env) or _from_slurm(env)
     return cluster if cluster and len(cluster.addresses) > 1 else None
 
 
@@ -90,6 +89,52 @@ def _cluster_for(addresses: Sequence[str], index: int, source: Source) -> Cluste
     hosts = ["localhost" if is_loopback(host) else host for host, _ in map(host_and_port, addresses)]
     mine = hosts[index]
     return Cluster(tuple(addresses), index, hosts[:index].count(mine), hosts.count(mine), source)
+
+
+class _TfConfigTask(msgspec.Struct):
+    type: str = ""
+    index: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class _TfConfig(msgspec.Struct):
+    """These types keep values out of msgspec's errors, which would quote a wrong Literal or an unknown field."""
+
+    cluster: dict[str, list[str] | None] | None = None
+    task: _TfConfigTask | None = None
+    worker: object = None  # a job that was written outside "cluster"
+    chief: object = None
+
+
+def _bad_tf_config(problem: str) -> UsageError:
+    # Never quote the value: platforms also put job arguments and credentials in it.
+    return UsageError(f"TF_CONFIG {problem}. Unset it to run on one host, or write it like {_EXAMPLE}")
+
+
+def _from_tf_config(env: Mapping[str, str]) -> Cluster | None:
+    text = env.get("TF_CONFIG", "").strip() or "{}"
+    try:
+        config = msgspec.json.decode(text, type=_TfConfig, strict=False)  # TensorFlow takes "1" for 1
+    except msgspec.ValidationError as error:
+        raise _bad_tf_config(f"has the wrong form ({error})") from None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise _bad_tf_config("is not JSON") from None
+    if config == _TfConfig():
+        return None
+    jobs = {job: tasks for job, tasks in (config.cluster or {}).items() if tasks}
+    if not jobs or jobs.keys() - {"chief", "worker"} or len(jobs.get("chief", [])) > 1:
+        raise _bad_tf_config('needs a "cluster" of at most one "chief" and any "worker" tasks, and no other job')
+    addresses = jobs.get("chief", []) + jobs.get("worker", [])
+    for place, address in enumerate(addresses):
+        if not _ADDRESS.fullmatch(address) or not 0 < host_and_port(address)[1] < 65536:
+            raise _bad_tf_config(f"does not give worker {place} as host:port, with a port from 1 to 65535")
+    if len(set(map(host_and_port, addresses))) < len(addresses):
+        raise _bad_tf_config("lists one address twice, and each task needs its own port")
+    task = config.task or _TfConfigTask(next(iter(jobs)) if len(addresses) == 1 else "")
+    peers = jobs.get(task.type, [])
+    index = 0 if task.index is None and len(peers) == 1 else task.index
+    if index is None or index >= len(peers):
+        raise _bad_tf_config('needs a "task" with the "type" and the "index" of one of its tasks')
+    return _cluster_for(addresses, addresses.index(peers[index]), "TF_CONFIG")
 
 
 def _from_torchrun(env: Mapping[str, str]) -> Cluster | None:

@@ -40,10 +40,6 @@ class Start(Message, frozen=True):
 class Abort(Message, frozen=True):
     failure: Failure
 
-    @property
-    def printable_failure(self) -> Failure:
-        return Failure(printable(self.failure.kind, 40), printable(self.failure.message, 5000))
-
 
 class Beat(Message, frozen=True):
     """A heartbeat: the sender is still alive."""
@@ -66,7 +62,7 @@ def encode(value: Any) -> bytes:
     return msgspec.json.encode(value, enc_hook=str)
 
 
-def printable(text: str, limit: int = 4000) -> str:
+def printable(text: str, limit: int = 5000) -> str:
     """Return another host's text, shortened and without control characters, so that it is safe to print."""
     shown = "".join(char if char.isprintable() or char == "\n" else "?" for char in text[:limit])
     return shown + ("..." if len(text) > limit else "")
@@ -103,9 +99,12 @@ class Link:
             seconds -= min(time.monotonic() - began, 2 * poll_seconds)
         line, _, self._unread = self._unread.partition(b"\n")
         try:
-            return _decoder.decode(line)
+            message = _decoder.decode(line)
         except (msgspec.DecodeError, ValueError, RecursionError):
             raise ConnectionError("the port is open, but gpubench did not answer") from None
+        if isinstance(message, Abort):
+            return Abort(Failure(printable(message.failure.kind, 40), printable(message.failure.message)))
+        return message
 
     def close(self) -> None:
         with self._sending:

@@ -72,7 +72,7 @@ class Peers:
         if failure is None:
             self._send(Goodbye())
         else:
-            what = f"failed ({failure.kind}): {printable(failure.message)}"
+            what = f"failed ({failure.kind}): {printable(failure.message, 4000)}"
             self._send(Abort(self._failure_of(self.cluster.index, "peer-failed", what)))
         deadline = time.monotonic() + _LINGER_SECONDS
         for listener in self._listeners:
@@ -103,7 +103,7 @@ class Peers:
         except OSError:
             what = "went away without a word: it was killed, or its host or the network failed."
             return self._failure_of(index, "peer-died", what)
-        return message.printable_failure if isinstance(message, Abort) else None
+        return message.failure if isinstance(message, Abort) else None
 
     def _failure_of(self, index: int, kind: str, what: str) -> Failure:
         return Failure(kind, f"W{self.cluster.name(index)[1:]} {what}")

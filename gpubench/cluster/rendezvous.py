@@ -104,9 +104,10 @@ def _check_workers(cluster: Cluster, chief: Hello, hellos: list[Hello], timeout:
     if twice := sorted({index for index in came if came.count(index) > 1}):
         raise UsageError(f"Two processes say they are {cluster.name(twice[0])}. Give each its own index.")
     if differing := [
-        f"{cluster.name(hello.index)} has {differences}"
+        printable(f"{cluster.name(hello.index)} has {key} {theirs!r} where the chief has {ours!r}", 500)
         for hello in hellos
-        if (differences := _differences(hello.agree, chief.agree))
+        for key in chief.agree | hello.agree
+        if (theirs := hello.agree.get(key)) != (ours := chief.agree.get(key))
     ]:
         raise UsageError(
             f"The workers' settings or data differ: {first_few(differing, '; ')}. "
@@ -121,14 +122,6 @@ def _check_workers(cluster: Cluster, chief: Hello, hellos: list[Hello], timeout:
         if is_loopback(cluster.endpoint.host) and cluster.local_count < len(cluster.addresses):
             message += f" Other hosts cannot: on the chief, {named} is loopback. Give {cluster.source} its IP address."
         raise RunError(message, kind="peer-missing")
-
-
-def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
-    def shown(values: dict[str, Any], key: str) -> str:
-        return printable(encode(values[key]).decode(), 200) if key in values else "unset"
-
-    keys = [key for key in {**ours, **theirs} if theirs.get(key, ...) != ours.get(key, ...)]
-    return ", ".join(f"{key} {shown(theirs, key)} where the chief has {shown(ours, key)}" for key in keys)
 
 
 def _connect(cluster: Cluster, deadline: float) -> socket.socket:
@@ -149,7 +142,7 @@ def _call_chief(cluster: Cluster, hello: Hello, deadline: float) -> Connections:
         link.send(msgspec.structs.replace(hello, patience_seconds=deadline - time.monotonic()))
         answer = link.receive(deadline + _ANSWER_SECONDS - time.monotonic())
         if isinstance(answer, Abort):
-            raise error_of(answer.printable_failure.kind, answer.printable_failure.message)
+            raise error_of(answer.failure.kind, answer.failure.message)
         if not isinstance(answer, Start) or len(answer.shared) != len(cluster.addresses):
             raise OSError("the port is open, but no chief answered")
     except BaseException:

@@ -45,10 +45,16 @@ def test_a_command_keeps_its_pid_descriptors_and_environment(prefix):
     assert subprocess.check_output([*prefix, "/usr/bin/env"], env={"ONLY": "a=b"}) == b"ONLY=a=b\n"
 
 
-def test_no_process_keeps_the_network():
+def test_no_process_outlasts_the_network():
     before = psutil.Process().children()
     with private_network.private_network():
-        assert psutil.Process().children() == before
+        pass
+    assert psutil.Process().children() == before
+
+
+def test_a_command_never_runs_in_the_hosts_own_network():
+    refused = subprocess.run([*private_network._SCRIPT, "enter", str(os.getpid()), "echo", "ran"], capture_output=True)
+    assert (refused.returncode, refused.stdout) == (1, b"")
 
 
 def test_a_system_that_refuses_gives_none(monkeypatch):

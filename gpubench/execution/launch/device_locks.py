@@ -38,6 +38,9 @@ class _Holder(msgspec.Struct, frozen=True, kw_only=True):
     since: str
     share: str | None
 
+    def __str__(self) -> str:
+        return f"{'the cluster of ' if self.share else ''}process {self.pid} (`{self.command}`, since {self.since})"
+
 
 @contextmanager
 def hold_devices(
@@ -76,12 +79,12 @@ def _try_acquire(folder: Path, devices: dict[Path, str], share: str | None, held
                 return f"A suspended gpubench process holds {folder / 'guard'}"
             for path, name in devices.items():
                 file = opened.enter_context(path.open("a+b", buffering=0))
-                if _lock(file, fcntl.LOCK_EX):
+                if is_free := _lock(file, fcntl.LOCK_EX):
                     _write_holder(file, share)
-                elif (holder := _read_holder(path)) is None or share is None or holder.share != share:
-                    return _busy_message(name, holder)
-                if not _lock(file, fcntl.LOCK_SH):
-                    return _busy_message(name, None)
+                holder = _read_holder(path)
+                is_ours = is_free or (share and holder and holder.share == share)
+                if not (is_ours and _lock(file, fcntl.LOCK_SH)):
+                    return f"{'The CPU' if name == 'CPU' else name} is in use by {holder or 'another benchmark'}"
             held.enter_context(opened.pop_all())
             return None
     except OSError as error:
@@ -115,11 +118,3 @@ def _read_holder(path: Path) -> _Holder | None:
         return msgspec.json.decode(path.read_bytes(), type=_Holder)
     except msgspec.DecodeError:
         return None
-
-
-def _busy_message(device: str, holder: _Holder | None) -> str:
-    what = "The CPU" if device == "CPU" else device
-    if holder is None:
-        return f"{what} is in use by another benchmark"
-    who = f"the cluster of process {holder.pid}" if holder.share else f"process {holder.pid}"
-    return f"{what} is in use by {who} (`{holder.command}`, since {holder.since})"

@@ -1,11 +1,14 @@
-"""One worker process: start it, read its events, stop it, and explain why it died."""
+"""One worker process: start it, read its events, stop it, and explain why it died or fell silent."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import IntEnum
 
 import msgspec
 
@@ -22,6 +25,11 @@ COMMAND = (sys.executable, "-P", "-m", "gpubench.worker.serve")  # -P: keep the 
 # Left alone, glibc hands a step's freed tensors back to the kernel, and the next step faults every page in again.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_TOP_PAD_": str(2**26)}
 _DECODER = msgspec.json.Decoder(AnyEvent)
+_STACKS_SECONDS = 2.0  # for a worker to print them
+_THREAD = re.compile(r"(?:Current t|T)hread 0x.*\n")  # as faulthandler heads each thread's stack
+# The calls in which a replica waits for the others: a collective, a backward pass, a device or a whole graph.
+_WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/|/tensorflow/python/")
+_PYTHON_IN_GRAPH = "/tensorflow/python/ops/script_ops.py"  # a generator or a py_function, which the graph waits for
 
 
 def environment(job: ProcessJob, uuids: Sequence[str], cluster: Cluster | None) -> dict[str, str]:
@@ -77,12 +85,6 @@ class Worker:
         *lines, self._unread = (self._unread + data).split(b"\n")
         return list(map(_DECODER.decode, lines)) if data else None
 
-    def ask_for_stacks(self) -> int:
-        """Have the worker print its threads' stacks, and return where in its log they will begin."""
-        start = self._log_bytes()
-        self.process.send_signal(signal.SIGURG)
-        return start
-
     def signal_group(self, number: int) -> None:
         """Signal the worker and whatever it has started."""
         with suppress(ProcessLookupError, PermissionError):
@@ -98,21 +100,17 @@ class Worker:
             with suppress(BrokenPipeError):
                 self.process.stdin.close()
 
-    def _log_bytes(self) -> int:
+    def log_bytes(self) -> int:
         self._output.catch_up()
-        with suppress(OSError):
-            return self.log.stat().st_size
-        return 0
+        return self.log.stat().st_size if self.log.exists() else 0
 
-    def log_from(self, start: int) -> str:
-        self._output.catch_up()
+    def log_tail(self, start: int | None = None) -> str:
+        """Return the log from this byte on, or else its last lines."""
+        last_lines = max(0, self.log_bytes() - 4000)
         with suppress(OSError), self.log.open("rb") as file:
-            file.seek(start)
+            file.seek(last_lines if start is None else start)
             return file.read().decode(errors="replace")
         return ""
-
-    def log_tail(self) -> str:
-        return self.log_from(max(0, self._log_bytes() - 4000))
 
     def cause_of_death(self) -> Failure:
         """Return the failure of a worker that closed its pipe without a final event."""
@@ -126,3 +124,34 @@ class Worker:
             return Failure("out-of-memory", f"{self.name} crashed when it ran out of memory.")
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
         return Failure.with_log("worker-died", f"{self.name} {how}.", self.log)
+
+
+class State(IntEnum):
+    """What a silent worker is doing. The lowest is the likeliest cause."""
+
+    FROZEN = 0
+    STUCK = 1
+    WAITING = 2
+
+
+def state_of(stacks: str) -> State:
+    """Return a worker's state from what it printed when asked for its stacks."""
+    threads = _THREAD.split(stacks)[1:]
+    if not threads:
+        return State.FROZEN
+    innermost = threads[-1].partition("\n")[0]  # the main thread comes last
+    return State.WAITING if _WAITING.search(innermost) and _PYTHON_IN_GRAPH not in stacks else State.STUCK
+
+
+def suspects(workers: Sequence[Worker]) -> tuple[State, list[Worker]]:
+    """Find which workers hold the others up: when one is stuck, all fall silent, as the rest wait for its gradients.
+
+    Each prints its stacks to its log. Return the worst state that they show, and the workers that are in it.
+    """
+    starts = {worker: worker.log_bytes() for worker in workers}
+    for worker in workers:
+        worker.process.send_signal(signal.SIGURG)
+    time.sleep(_STACKS_SECONDS)
+    states = {worker: state_of(worker.log_tail(start)) for worker, start in starts.items()}
+    worst = min(states.values())
+    return worst, [worker for worker in workers if states[worker] == worst]

@@ -16,8 +16,7 @@ from gpubench.cluster.membership import Cluster, local_cluster
 from gpubench.cluster.peers import Peers
 from gpubench.cluster.private_network import private_network
 from gpubench.engine_specs import ENGINES
-from gpubench.execution.launch.hangs import State, suspects
-from gpubench.execution.launch.process import Worker
+from gpubench.execution.launch.process import State, Worker, suspects
 from gpubench.execution.launch.scratch import scratch_folder
 from gpubench.execution.launch.signals import Caught, suspending_too
 from gpubench.protocol import AnyEvent, Failed, Finished, Job, Phase, ProcessJob, Recorded, Warned
@@ -191,22 +190,21 @@ class _Supervisor:
             self._ask_to_stop()
         for worker in self._running.values():
             phase = self._phase[worker]
-            limit, flag = (phase.limit_seconds, "peer") if phase.limit_seconds else (config.hang_timeout, "hang")
             # A phase with its own limit waits for all workers, so time it from the last one to reach it.
             since = max(self._last_event_at.values()) if phase.limit_seconds else self._last_event_at[worker]
-            if self._awake_seconds - since > limit:
-                return self._fail_as_hung(limit, flag)
+            if self._awake_seconds - since > (limit := phase.limit_seconds or config.hang_timeout):
+                return self._fail_as_hung(limit, "--peer-timeout" if phase.limit_seconds else "--hang-timeout")
 
     def _fail_as_hung(self, limit: float, flag: str) -> None:
         """Name the worker that holds the others up, or all that may be the one."""
         state, workers = suspects(list(self._running.values()))
-        first, others = workers[0], " or ".join(worker.name.lower() for worker in workers[1:])
-        message = f"{first.name}{others and f' or {others}'} made no progress for {limit:g} s"
-        message += f" while {self._phase[first].name.lower()}, and was ended."
+        names, phase = " or ".join(worker.name for worker in workers).capitalize(), self._phase[workers[0]].name.lower()
+        message = f"{names} made no progress for {limit:g} s while {phase}, and was ended."
         if state is State.FROZEN:
             message += " Its process was frozen."
         elif state is State.WAITING and self._peers:
             message += " It may have been waiting for another host."
         if isinstance(self._job, Job):  # other jobs' limits have no flag
-            message += f" The limit is --{flag}-timeout."
-        self._fail(Failure.with_log("hang", message, first.log), _OTHER_HOSTS_SECONDS[state] if self._peers else 0)
+            message += f" The limit is {flag}."
+        failure = Failure.with_log("hang", message, workers[0].log)
+        self._fail(failure, _OTHER_HOSTS_SECONDS[state] if self._peers else 0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpubench.cluster.membership import local_cluster
-from gpubench.execution.launch.hangs import State, state_of
+from gpubench.execution.launch.process import State, state_of
 from tests.execution.launch.test_suspension import HANG_SECONDS, WITH_FAKE_WORKER
 
 COMMAND = [
