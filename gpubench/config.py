@@ -335,10 +335,8 @@ def check_setting(name: str, value: Any, where: str | None = None) -> Any:
         raise UsageError(f"{label} has a NUL character in {value!r}. Remove it.")
     try:
         checked = _convert(setting, value)
-    except (TypeError, ValueError, OverflowError):
-        has_comma = setting.kind in (int, float) and isinstance(value, str) and "," in value
-        hint = " Write it with no comma, as in 1024 or 0.5; only `gpubench sweep` takes lists." if has_comma else ""
-        raise UsageError(f"{label} must be {_KINDS[setting.kind]}, not {value!r}.{hint}") from None
+    except (TypeError, ValueError, OverflowError, KeyError):
+        raise UsageError(f"{label} must be {_KINDS[setting.kind]}, not {value!r}.") from None
     if setting.choices and checked not in setting.choices:
         raise UsageError(f"{label}: {unknown_name('value', str(value), map(str, setting.choices))}")
     if setting.least is not None and checked < setting.least:
@@ -351,8 +349,8 @@ def check_setting(name: str, value: Any, where: str | None = None) -> Any:
 
 
 _KINDS = {
-    int: "a whole number",
-    float: "a number",
+    int: "a whole number with no comma",
+    float: "a number with no comma",
     bool: "true or false",
     str: "text",
     tuple: "a list of positive numbers",
@@ -362,25 +360,16 @@ _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "
 
 
 def _convert(setting: Setting, value: Any) -> Any:
-    if setting.kind is bool:
-        if str(value).strip().lower() not in _TRUTH:
-            raise ValueError(value)
-        return _TRUTH[str(value).strip().lower()]
-    if setting.kind is tuple:
-        if not isinstance(value, list | tuple):
-            raise TypeError(value)
-        if any(_number(item) <= 0 for item in value):
-            raise ValueError(value)
-        return tuple(_number(item) for item in value)
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise TypeError(value)
-    if setting.kind is str:
-        word = str(value).strip().lower()
+    kind, word = setting.kind, str(value).strip().lower()
+    if kind is bool:
+        return _TRUTH[word]
+    if kind is tuple and isinstance(value, list | tuple) and all(_number(item) > 0 for item in value):
+        return tuple(map(_number, value))
+    if kind is str and isinstance(value, str | int | float) and not isinstance(value, bool):
         return _ALIASES.get(word, word) if setting.choices else str(value)
-    number = _number(value)
-    if setting.kind is int and not number.is_integer():
-        raise ValueError(value)
-    return setting.kind(number)
+    if kind is float or (kind is int and _number(value).is_integer()):
+        return kind(_number(value))
+    raise ValueError(value)
 
 
 def _number(value: Any) -> float:

@@ -27,7 +27,7 @@ from gpubench.planning.plan import check_memory, resolve_synthetic
 from gpubench.result import Result
 from gpubench.storage import folders
 from gpubench.storage.runs.ids import new_group
-from gpubench.storage.runs.store import RunStore, with_run_folders
+from gpubench.storage.runs.store import with_run_folders
 
 if TYPE_CHECKING:
     from gpubench.execution.hardware.measure import HardwareOutcome
@@ -50,7 +50,7 @@ class SweepOutcome:
 
 def train(flags: Mapping[str, Any], observer: Observer, resume: str | None = None) -> RunOutcome:
     flags = with_run_folders(flags)
-    plan = resolve("train", flags) if resume is None else resolve_resume(_trained_run(resume, flags), flags)
+    plan = resolve("train", flags) if resume is None else resolve_resume(resume, flags)
     return _run_repeats(plan, observer)
 
 
@@ -63,7 +63,7 @@ def evaluate(
 ) -> RunOutcome:
     """Score a stored run, published weights, or a file of predictions."""
     if predictions is None:
-        return _run_repeats(resolve_eval(run and _trained_run(run, flags), with_run_folders(flags)), observer)
+        return _run_repeats(resolve_eval(run, with_run_folders(flags)), observer)
     if run is not None:
         raise UsageError("Give a run or --predictions, not both.")
     from gpubench.execution.score_predictions import score_predictions
@@ -121,27 +121,23 @@ def sweep(planned: Sweep, runs_dir: Path, observer: Observer, *, resume: bool) -
     return SweepOutcome(results, caught.received, summarise(results), len(pending(planned, results)))
 
 
-def _trained_run(reference: str, flags: Mapping[str, Any]) -> str:
-    return RunStore(folders.runs_dir(flags.get("runs_dir"))).pinned(reference)
-
-
 def _run_repeats(plan: Plan, observer: Observer) -> RunOutcome:
     """Run a plan's repeats as one group. Stop at the first failure, as the rest would fail in the same way."""
     check_memory(plan)
     config, group, results = plan.config, new_group(), []
     repeats = 1 if plan.resume else config.repeats
-    if (cluster := plan.placement.cluster) and cluster.source == "torchrun" and cluster.local_index:
+    if (cluster := plan.cluster) and cluster.source == "torchrun" and cluster.local_index:
         observer = Observer()  # a node's processes share one terminal
     with catching() as caught:
         for repeat in range(repeats):
             title = f"{Path(config.model).name} on {config.dataset}"
             title += f" ({repeat + 1}/{repeats})" if repeats > 1 else ""
             results.append(run_once(plan, observer, group=group, cell=None, repeat=repeat, title=title))
-            if runner.is_chief(plan):
+            if plan.is_chief:
                 observer.finished(results[-1])
             if results[-1].status != "ok" or caught.received:
                 break
-    return RunOutcome(results, caught.received, runner.is_chief(plan))
+    return RunOutcome(results, caught.received, plan.is_chief)
 
 
 def run_once(
@@ -150,7 +146,7 @@ def run_once(
     """Run one repeat in a fresh process, and write its benchmark log if the plan asks for one."""
     with observer.watch(title) as (on_event, progress):
         result = runner.run(plan, group=group, cell=cell, repeat=repeat, on_event=on_event, progress=progress)
-    if plan.config.benchmark_log_dir and runner.is_chief(plan) and result.model:
+    if plan.config.benchmark_log_dir and plan.is_chief and result.model:
         from gpubench.report.files.benchmark_log import write_benchmark_log
 
         try:

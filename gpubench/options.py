@@ -61,12 +61,9 @@ class Percent(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         text = str(value).strip()
-        try:
-            number = float(text.removesuffix("%"))
-        except ValueError:
-            self.fail(f"{value!r} is not a percentage. Write it as 5%.", param, ctx)
-        if not 0 <= number < 100:
-            self.fail(f"{value!r} must be at least 0% and below 100%.", param, ctx)
+        if not re.fullmatch(r"(\d\d?\.?|\d{0,2}\.\d+) ?%?", text):
+            self.fail(f"{value!r} is not a percentage from 0% to below 100%. Write it as 5%.", param, ctx)
+        number = float(text.removesuffix("%"))
         if 0 < number < 1 and not text.endswith("%"):
             self.fail(f"{text} could mean {text}% or {number * 100:g}%. Write the one you mean.", param, ctx)
         return number / 100

@@ -22,6 +22,7 @@ class Spread:
     examples_per_second: float
     relative: float  # as a share of the rate
     blocks: int
+    rate: float
     label: str = "within one process"
 
 
@@ -49,28 +50,20 @@ def spread(blocks: Sequence[Block]) -> Spread | None:
     rate = total.examples_per_second
     squares = math.fsum(block.seconds * (block.examples / block.seconds - rate) ** 2 for block in timed)
     deviation = math.sqrt(squares / total.seconds * len(timed) / (len(timed) - 1))
-    return Spread(deviation, deviation / rate, len(timed))
+    return Spread(deviation, deviation / rate, len(timed), rate)
 
 
-def short_run_notice(blocks: Sequence[Block]) -> Notice | None:
-    total = throughput(blocks)
-    if total is None or total.seconds >= SHORT_RUN_SECONDS:
-        return None
-    shown = math.floor(total.seconds * 1000) / 1000  # never rounded up to the limit itself
-    return Notice(
-        "short-run",
-        f"Only {shown:g} s of training was timed; under {SHORT_RUN_SECONDS:g} s, the rate is mostly noise. "
-        "Run for longer with --seconds, --steps or --epochs.",
-    )
-
-
-def paused_notice(seconds: float) -> Notice | None:
-    if not seconds:
-        return None
-    return Notice(
-        "paused",
-        f"The run was suspended for {seconds:,.1f} s. The steps around each pause are left out of the rate.",
-    )
+def rate_notices(blocks: Sequence[Block], paused_seconds: float = 0.0) -> list[Notice]:
+    """Return the warnings that a rate is unreliable: it was timed too briefly, it drifted, or the run was suspended."""
+    notices = [_drift_notice(blocks)]
+    if (total := throughput(blocks)) and total.seconds < SHORT_RUN_SECONDS:
+        shown = math.floor(total.seconds * 1000) / 1000  # never rounded up to the limit itself
+        message = f"Only {shown:g} s of training was timed; under {SHORT_RUN_SECONDS:g} s, the rate is mostly noise."
+        notices.insert(0, Notice("short-run", f"{message} Run for longer with --seconds, --steps or --epochs."))
+    if paused_seconds:
+        message = f"The run was suspended for {paused_seconds:,.1f} s."
+        notices.append(Notice("paused", f"{message} The steps around each pause are left out of the rate."))
+    return list(filter(None, notices))
 
 
 def pause_on_clock_notice(seconds: float, figure: str = "the rate") -> Notice | None:
@@ -83,42 +76,28 @@ def pause_on_clock_notice(seconds: float, figure: str = "the rate") -> Notice | 
     )
 
 
-def drift_notice(blocks: Sequence[Block]) -> Notice | None:
+def _drift_notice(blocks: Sequence[Block]) -> Notice | None:
     """Warn if the rate in the last third of the timed seconds differs from that in the first."""
-    first, last = _outer_thirds(blocks)
-    early, late = _rate_and_error(first), _rate_and_error(last)
-    if early is None or late is None:
+    ends = list(itertools.accumulate(block.seconds for block in blocks))
+    middles = [(end - block.seconds / 2, block) for end, block in zip(ends, blocks, strict=True)]
+    early = spread([block for middle, block in middles if middle < ends[-1] / 3])
+    late = spread([block for middle, block in middles if middle > ends[-1] * 2 / 3])
+    if not (early and late) or min(early.blocks, late.blocks) < DRIFT_LEAST_BLOCKS:
         return None
-    difference, noise = late[0] - early[0], math.hypot(early[1], late[1])
-    if abs(difference) < max(DRIFT_LEAST_CHANGE * early[0], DRIFT_STANDARD_ERRORS * noise):
+    standard_errors = [third.examples_per_second / math.sqrt(third.blocks) for third in (early, late)]
+    difference = abs(late.rate - early.rate)
+    if difference < max(DRIFT_LEAST_CHANGE * early.rate, DRIFT_STANDARD_ERRORS * math.hypot(*standard_errors)):
         return None
     verb, advice = (
         ("fell", "Look for throttling, or for other work on this machine.")
-        if difference < 0
+        if late.rate < early.rate
         else ("rose", "Caches may have been filling, or other work ended; try more --warmup-steps.")
     )
     return Notice(
         "rate-drift",
-        f"The rate {verb} by {abs(difference) / early[0]:.0%} during the run: {early[0]:,.1f} examples/s "
-        f"in the first third, {late[0]:,.1f} in the last. {advice}",
+        f"The rate {verb} by {difference / early.rate:.0%} during the run: {early.rate:,.1f} examples/s "
+        f"in the first third, {late.rate:,.1f} in the last. {advice}",
     )
-
-
-def _outer_thirds(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
-    ends = list(itertools.accumulate(block.seconds for block in blocks))
-    middles = [(end - block.seconds / 2, block) for end, block in zip(ends, blocks, strict=True)]
-    return (
-        [block for middle, block in middles if middle < ends[-1] / 3],
-        [block for middle, block in middles if middle > ends[-1] * 2 / 3],
-    )
-
-
-def _rate_and_error(blocks: Sequence[Block]) -> tuple[float, float] | None:
-    """Return the blocks' rate and its standard error, or None with too few blocks."""
-    total, scatter = throughput(blocks), spread(blocks)
-    if total is None or scatter is None or scatter.blocks < DRIFT_LEAST_BLOCKS:
-        return None
-    return total.examples_per_second, scatter.examples_per_second / math.sqrt(scatter.blocks)
 
 
 def add_block(blocks: list[Block], block: Block, limit: int = 128) -> list[Block]:

@@ -42,10 +42,10 @@ def measure(plan: Plan, on_event: OnEvent, progress: Progress) -> tuple[Measurem
         raise plan.device_error
     for capability in ("profiling", "kernels"):
         require(plan.config.engine, capability, "diagnose")
-    if plan.placement.cluster:
-        raise UsageError(f"diagnose measures one host, but {plan.placement.cluster.source} describes a cluster.")
+    if plan.cluster:
+        raise UsageError(f"diagnose measures one host, but {plan.cluster.source} describes a cluster.")
     devices, config = plan.devices, dataclasses.replace(with_sources(plan.config), **_UNSCORED)
-    notices, rounds_began = list(plan.placement.notices), []
+    notices, rounds_began = list(plan.notices), []
 
     def collect(event: AnyEvent) -> None:
         if isinstance(event, Phase) and event.code == "measuring":

@@ -6,7 +6,7 @@ import msgspec
 
 from gpubench import datasets
 from gpubench.config import RunConfig
-from gpubench.dataset_info import Dataset, Split, Task
+from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
 from gpubench.execution.launch.one_off import run_job
 from gpubench.execution.launch.scratch import scratch_folder
@@ -59,18 +59,9 @@ def _inspect_pipeline(config: RunConfig, progress: Progress) -> Dataset:
     with scratch_folder() as folder:
         job = Job(kind="inspect_pipeline", config=config, devices=Devices(kind="cpu", name=""), run_dir=str(folder))
         found = run_job(job, lambda event: None)
-    task = msgspec.convert(found["task"], Task)
-    return Dataset(
-        name=file.name,
-        fingerprint=fingerprint,
-        classes=[],
-        multi_label=task.multi_label,
-        splits=msgspec.convert(found["splits"], dict[str, Split]),
-        notes=found["notes"],
-        id_range=found["id_range"],
-        task=task,
-        user_pipeline=str(file),
-    )
+    named = {"name": file.name, "fingerprint": fingerprint, "user_pipeline": str(file), "classes": []}
+    dataset = msgspec.convert(found | named, Dataset)
+    return msgspec.structs.replace(dataset, multi_label=bool(dataset.task and dataset.task.multi_label))
 
 
 def prepare(plan: Plan, dataset: Dataset | None, run_dir: Path, progress: Progress) -> Job:

@@ -11,14 +11,7 @@ from gpubench.analysis.attempts import contributing, mixed_attempts_notice
 from gpubench.analysis.estimate.trace import StepTrace
 from gpubench.analysis.hardware.cards import rated_flops
 from gpubench.analysis.slow_rank import slow_rank_notice, slowest
-from gpubench.analysis.throughput import (
-    add_block,
-    drift_notice,
-    pause_on_clock_notice,
-    paused_notice,
-    short_run_notice,
-    throughput,
-)
+from gpubench.analysis.throughput import add_block, pause_on_clock_notice, rate_notices, throughput
 from gpubench.config import RunConfig, identity_of, used_settings
 from gpubench.dataset_info import Dataset
 from gpubench.machine_info import Machine
@@ -137,7 +130,7 @@ class Recorder:
         self.timed_examples = 0
         self._started_at, self._first_step = now(), result.steps or 0
         self.began = time.monotonic()
-        self._startup_seconds: float | None = None
+        self._has_started = False
 
     def update(self, **changes: Any) -> None:
         self.result = structs.replace(self.result, **changes)
@@ -169,8 +162,10 @@ class Recorder:
 
     def handle(self, event: AnyEvent) -> None:
         """Update the result from a worker's event."""
-        if self._startup_seconds is None and isinstance(event, Ready if self.result.mode == "eval" else Recorded):
-            self._startup_seconds = time.monotonic() - self.began
+        if not self._has_started and isinstance(event, Ready if self.result.mode == "eval" else Recorded):
+            self._has_started, times = True, self.result.time
+            seconds = (times.startup_seconds or 0) + time.monotonic() - self.began
+            self.update(time=structs.replace(times, startup_seconds=seconds))
         if isinstance(event, Ready):
             self.update(model=event.model, tuning=event.tuning)
             if event.model.sequence_length:  # a synthetic run has no data set to show its task
@@ -182,6 +177,7 @@ class Recorder:
             self._stepped(event)
         elif isinstance(event, Scored):
             self.scored = event
+            self.update(inference=event.inference)
             self.intervals += [event.timed] if event.timed else []
         elif isinstance(event, Warned):
             self.warn(event.notice)
@@ -219,8 +215,6 @@ class Recorder:
         record, before = self.record, self.result.time
         wall = time.monotonic() - self.began
         times = structs.replace(before, wall_seconds=(before.wall_seconds or 0) + wall)
-        if self._startup_seconds is not None:
-            times = structs.replace(times, startup_seconds=(before.startup_seconds or 0) + self._startup_seconds)
         # A warning replaces an earlier attempt's with the same code, whose figures are outdated.
         codes = {notice.code for notice in self.result.warnings}
         warnings = [notice for notice in self._inherited if notice.code not in codes] + self.result.warnings
@@ -229,8 +223,7 @@ class Recorder:
             result = _with_record(result, record)
         if self.scored:
             seconds = self.scored.seconds + (record.eval_seconds if record else 0)
-            times = structs.replace(result.time, eval_seconds=seconds)
-            result = structs.replace(result, inference=self.scored.inference, time=times)
+            result = structs.replace(result, time=structs.replace(result.time, eval_seconds=seconds))
         attempt = Attempt(
             started_at=self._started_at,
             first_step=self._first_step,
@@ -250,9 +243,7 @@ class Recorder:
         if self.record is None or not self.record.blocks:
             return []
         notices = [
-            short_run_notice(self.record.blocks),
-            drift_notice(self.record.blocks),
-            paused_notice(self.record.paused_seconds),
+            *rate_notices(self.record.blocks, self.record.paused_seconds),
             pause_on_clock_notice(self.record.paused_on_clock_seconds),
             slow_rank_notice(self.result.ranks),
             mixed_attempts_notice(self.current().attempts),

@@ -42,12 +42,6 @@ from gpubench.system.monitor.sampler import Sampler
 _SAVE_SECONDS = 30.0  # save this often, so that little is lost if this process is killed
 
 
-def is_chief(plan: Plan) -> bool:
-    """Return whether this process stores the result: it runs alone, or is a cluster's first host process."""
-    cluster = plan.placement.cluster
-    return cluster is None or cluster.index == 0
-
-
 def run(
     plan: Plan,
     *,
@@ -65,15 +59,15 @@ def run(
         seed = plan.config.seed + repeat
         config = dataclasses.replace(plan.config, seed=seed)
         plan = dataclasses.replace(plan, config=config, requested={**plan.requested, "seed": seed})
-    machine = describe(plan.placement.inventory, os.environ)
+    machine = describe(plan.inventory, os.environ)
     result = plan.source if plan.resume and plan.source else initial_result(plan, group, cell, machine)
     with catching() as caught, ExitStack() as stack:
-        if is_chief(plan):
+        if plan.is_chief:
             stack.enter_context(owning(Path(result.run_dir)))
         if plan.resume and (result := load_result(Path(result.run_dir))).status == "ok":
             raise UsageError(f"Run {result.id} has just been finished by another process.")
         recorder = Recorder(result, machine, plan.devices)
-        recorder.warn(*plan.placement.notices)
+        recorder.warn(*plan.notices)
         return _Run(plan, recorder, caught, stack, on_event, progress).execute()
 
 
@@ -125,7 +119,7 @@ class _Run:
 
     def _save(self, status: Status = "running", failure: Failure | None = None) -> Result:
         result, self.saved_at = self.recorder.current(status, failure), time.monotonic()
-        if is_chief(self.plan):
+        if self.plan.is_chief:
             save_result(result)
         return result
 
@@ -136,7 +130,7 @@ class _Run:
         check_memory(self.plan)
         config = with_sources(self.plan.config, self.plan.source)
         plan, recorder = dataclasses.replace(self.plan, config=config), self.recorder
-        if config.benchmark_log_dir and is_chief(plan):
+        if config.benchmark_log_dir and plan.is_chief:
             make_folder(Path(config.benchmark_log_dir))
         if dataset := open_data(config, progress):
             if plan.resume and recorder.result.data.fingerprint not in (None, dataset.fingerprint):
@@ -149,12 +143,12 @@ class _Run:
             recorder.warn(*leakage.check_scoring(plan.source, dataset, config.split))
         elif dataset and config.mode == "eval":
             recorder.warn(*leakage.inherited_overlap(job))
-        elif dataset and is_chief(plan) and (job.weights_file or config.weights == "none"):
+        elif dataset and plan.is_chief and (job.weights_file or config.weights == "none"):
             recorder.warn(*leakage.note_training(job))
         return job
 
     def _lock_devices(self) -> None:
-        cluster, asked = self.plan.placement.cluster, time.monotonic()
+        cluster, asked = self.plan.cluster, time.monotonic()
         timeout, key = self.plan.config.lock_timeout, cluster.key if cluster else None
         lock = hold_devices(self.plan.devices.uuids, timeout=timeout, share_key=key, progress=self.progress)
         self.stack.enter_context(lock)
@@ -165,11 +159,11 @@ class _Run:
 
         Only the chief stores a result. The other hosts keep just their logs in that folder.
         """
-        cluster = self.plan.placement.cluster
+        cluster = self.plan.cluster
         if cluster is None:
             return job
         self.on_event(Phase(name="Waiting for the other hosts"))
-        self.peers = agreement.join_cluster(cluster, job, self.recorder.result, self.plan.placement.offered)
+        self.peers = agreement.join_cluster(cluster, job, self.recorder.result, self.plan.offered)
         self.recorder.warn(
             agreement.idle_gpus_notice(self.peers.shared), agreement.mixed_gpus_notice(self.peers.shared)
         )
@@ -191,7 +185,7 @@ class _Run:
 
     def _run_workers(self, job: Job) -> Ending:
         """Run the job while sampling resources, then score its outputs."""
-        recorder, cluster = self.recorder, self.plan.placement.cluster
+        recorder, cluster = self.recorder, self.plan.cluster
         self._save()
         monitor_file = f"monitor-{cluster.index}.jsonl" if cluster and cluster.index else MONITOR_FILE
         with Sampler(Path(job.run_dir) / monitor_file, self.plan.gpus) as sampler:
@@ -217,7 +211,7 @@ class _Run:
         expected, shortfall = expectation(recorder.current(), job.config, recorder.trace, self.plan.gpus)
         recorder.update(expected=expected)
         recorder.warn(shortfall)
-        if recorder.scored and not ending.failure and is_chief(self.plan):
+        if recorder.scored and not ending.failure and self.plan.is_chief:
             quality = score_outputs(job)
             recorder.update(quality=quality, gates=gates(quality, job.config))
             recorder.warn(chance_notice(quality) if job.task.kind == "classification" else None)
@@ -234,7 +228,7 @@ class _Run:
         if failure.kind == DeviceError.kind and self.plan.gpus:
             from gpubench.system.doctor.checks import explain_failure
 
-            advice = explain_failure(failure, self.plan.placement.inventory, os.environ, config.engine)
+            advice = explain_failure(failure, self.plan.inventory, os.environ, config.engine)
             return f"{failure.message} {advice}"
         if config.mode == "train" and failure.kind in ("timeout", "disk-full") and self.recorder.record:
             return f"{failure.message} Resume it with `gpubench train --resume {shlex.quote(result.run_dir)}`."

@@ -123,14 +123,9 @@ def check_against(config: RunConfig, task: Task) -> None:
     if (task.kind == "language") != bool(family.language):
         raise UsageError(f"{config.model} does not suit {data}, which is a {task.kind} task.")
     check_context(config, shape[0], family.language.context if family.language else None)
-    if family.convolutional and len(shape) != 3:
+    if family.convolutional and (len(shape) != 3 or min(shape[:2]) < family.smallest_image):
+        fix = f"Use --image-size {family.smallest_image}" if config.image_size else "Try --model mlp, or a custom model"
         raise UsageError(
-            f"{config.model} takes images, and the examples of {data} have the shape {shape}. "
-            "Try --model mlp or dnn, or a custom model."
-        )
-    if family.convolutional and min(shape[:2]) < family.smallest_image:
-        fix = f" Use --image-size {family.smallest_image}." if config.image_size else ""
-        raise UsageError(
-            f"{config.model} needs images of at least {family.smallest_image} pixels a side, and these have "
-            f"{min(shape[:2])}.{fix}"
+            f"{config.model} takes images of at least {family.smallest_image} pixels a side, and the examples of "
+            f"{data} have the shape {shape}. {fix}."
         )

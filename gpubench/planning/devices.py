@@ -27,13 +27,18 @@ class Placement:
     gpus: list[Gpu] = field(default_factory=list)  # this process's, over all its local workers
     cluster: Cluster | None = None
     notices: list[Notice] = field(default_factory=list)
-    error: DeviceError | None = None  # kept, not raised, so that a nightly run without its GPU still leaves a result
+    device_error: DeviceError | None = None  # kept, so that a nightly run without its GPU still leaves a result
     offered: list[str] = field(default_factory=list)  # UUIDs, before the host's tasks shared them out
 
     @property
     def maker(self) -> Maker | None:
         """Whose cards were asked for. None on the CPU."""
         return self.inventory.maker if self.devices.kind == "gpu" else None
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process stores the result: it runs alone, or is a cluster's first host process."""
+        return self.cluster is None or self.cluster.index == 0
 
 
 def place(asked: Mapping[str, Any]) -> Placement:
@@ -55,7 +60,7 @@ def place(asked: Mapping[str, Any]) -> Placement:
     except DeviceError as error:
         replicas = int(count) if count.isdigit() and int(count) else 1
         devices = Devices(kind="gpu", name=MISSING_GPUS, replicas=replicas, workers=workers)
-        return Placement(devices, inventory, cluster=cluster, error=error)
+        return Placement(devices, inventory, cluster=cluster, device_error=error)
     if cluster is None and in_slurm_shell(os.environ):
         notices = [*notices, _ALONE_IN_SHELL]
     if not gpus:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpubench import datasets, models
-from gpubench.config import SETTINGS, Is, RunConfig, flag, settings_where
+from gpubench.config import SETTINGS, Is, RunConfig, as_flags, flag, settings_where
 from gpubench.errors import UsageError
 from gpubench.planning import presets
 from gpubench.planning.plan import Plan, complete, with_absolute_paths
@@ -20,8 +20,8 @@ from gpubench.storage.runs.store import RunStore
 
 def trained_run(reference: str | None, flags: Values) -> Result:
     """Return the run that is named, or the latest finished one that suits --dataset, --model and --tag."""
-    runs_dir = folders.runs_dir(flags.get("runs_dir"))
-    run = _latest_trained(runs_dir, flags) if reference is None else RunStore(runs_dir).run(reference)
+    store = RunStore(folders.runs_dir(flags.get("runs_dir")))
+    run = store.run(_latest_trained(store, flags) if reference is None else reference)
     if run.mode != "train":
         raise UsageError(f"Run {run.id} has no trained weights: its mode is {run.mode}.")
     if run.error and (not run.steps or run.error.kind == "non-finite-loss"):
@@ -36,28 +36,18 @@ def trained_run(reference: str | None, flags: Values) -> Result:
     return run
 
 
-def _latest_trained(runs_dir: Path, flags: Values) -> Result:
+def _latest_trained(store: RunStore, flags: Values) -> str:
+    """Return the run's folder. A custom model is matched by its file's contents, wherever that is now."""
+    wanted = {name: flags[name] for name in ("dataset", "tag") if name in flags}
+    model = models.parse(flags["model"]).identity() if "model" in flags else None
+    for run in reversed(store.history.results):
+        suits = wanted.items() <= run.config.items() and model in (None, run.workload.model)
+        if suits and run.mode == "train" and run.status == "ok":
+            return run.run_dir
     if "dataset" in flags:
-        datasets.spec(flags["dataset"])
-    runs = [run for run in RunStore(runs_dir).history.results if run.mode == "train" and run.status == "ok"]
-    runs = [run for run in runs if all(run.config.get(key) == flags[key] for key in ("dataset", "tag") if key in flags)]
-    if "model" in flags:
-        runs = _of_model(runs, flags["model"])
-    if not runs:
-        names = [name for name in ("dataset", "model", "tag", "runs_dir") if name in flags]
-        command = shlex.join(["gpubench", "train", *(word for name in names for word in (flag(name), flags[name]))])
-        raise UsageError(f"No trained run in {runs_dir}. Make one with `{command}`.")
-    return RunStore(runs_dir).run(runs[-1].run_dir)
-
-
-def _of_model(runs: list[Result], name: str) -> list[Result]:
-    """Return the runs of a model. A custom model is matched by its file's contents, or else by its path."""
-    model = models.parse(name).file
-    if model is None:
-        return [run for run in runs if run.config.get("model") == name]
-    identity = model.identity()
-    unchanged = [run for run in runs if run.workload.model == identity]
-    return unchanged or [run for run in runs if run.config.get("model") == str(model)]
+        datasets.spec(flags["dataset"])  # refuses a misspelt name
+    choice = as_flags({name: flags[name] for name in ("dataset", "model", "tag", "runs_dir") if name in flags})
+    raise UsageError(f"No trained run in {store.runs_dir}. Make one with `{f'gpubench train {choice}'.strip()}`.")
 
 
 def _stored(run: Result, names: tuple[str, ...]) -> Values:
@@ -102,8 +92,7 @@ def _plan_from(run: Result, mode: str, settings: Settings) -> Plan:
     plan = complete(mode, settings, source=run)
     if plan.model_identity != run.workload.model:
         raise UsageError(
-            f"The weights of run {run.id} do not fit: it trained {run.workload.model}, and "
-            f"{plan.config.model} is {'another model' if plan.model_identity == plan.config.model else 'changed'}."
+            f"The weights of run {run.id} do not fit: it trained {run.workload.model}, not {plan.model_identity}."
         )
     return plan
 

@@ -9,8 +9,7 @@ from typing import Any
 from gpubench import models
 from gpubench.config import Is, RunConfig, flag, settings_where
 from gpubench.engine_specs import ENGINES, Tuning
-from gpubench.errors import DeviceError, UsageError
-from gpubench.machine_info import Gpu
+from gpubench.errors import UsageError
 from gpubench.models import ModelSource, custom
 from gpubench.planning import compatibility, engine_choice, fast_recipe, presets, starting_weights, tuning
 from gpubench.planning.compatibility import NO_DATASET
@@ -20,35 +19,24 @@ from gpubench.planning.memory import ModelSize, check_fits
 from gpubench.planning.precision import emulation_notices, has_tensor_cores
 from gpubench.planning.presets import LENGTH, Values
 from gpubench.planning.settings import Settings
-from gpubench.result import Devices, Result
+from gpubench.result import Result
 from gpubench.storage import folders
 
 SYNTHETIC_SECONDS = 20.0
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, kw_only=True)
+class Plan(Placement):
+    """What to run, and where."""
+
     config: RunConfig
     requested: Values  # what `--config RUN` replays
-    placement: Placement
     model: ModelSource
     model_identity: str
     tuning: Tuning
     source: Result | None = None  # the run to score or to resume
     resume: bool = False
     replaced_defaults: Values = field(default_factory=dict)  # see `Result.replaced_defaults`
-
-    @property
-    def devices(self) -> Devices:
-        return self.placement.devices
-
-    @property
-    def gpus(self) -> list[Gpu]:
-        return self.placement.gpus
-
-    @property
-    def device_error(self) -> DeviceError | None:
-        return self.placement.error
 
 
 def resolve(mode: str, flags: Mapping[str, Any]) -> Plan:
@@ -111,9 +99,9 @@ def complete(mode: str, settings: Settings, source: Result | None = None) -> Pla
     _check_block_flags(config, model)
     starting_weights.check(config)
     return Plan(
+        **vars(replace(placement, notices=[*placement.notices, *emulation_notices(config, placement.gpus)])),
         config=config,
         requested=dict(requested),
-        placement=replace(placement, notices=[*placement.notices, *emulation_notices(config, placement.gpus)]),
         model=model,
         model_identity=model.identity(),
         tuning=tuning.tuning_of(step, config, requested),

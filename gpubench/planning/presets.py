@@ -52,8 +52,6 @@ def read_preset(path: Path) -> Values:
     table = read_toml(path)
     if not table:
         raise UsageError(f"{path} has no settings.")
-    if sections := [name for name, value in table.items() if isinstance(value, dict)]:
-        raise UsageError(f"{path}: a preset has no sections. Remove the line [{sections[0]}].")
     settings = checked(table, str(path))
     if "config" in settings:
         raise UsageError(f"{path}: a preset cannot name another. It builds on its data set's and model's recipe.")
@@ -92,9 +90,7 @@ def _read_custom(name: str, runs_dir: Path) -> tuple[Values, bool]:
         if run.mode not in ("train", "synthetic"):
             raise UsageError(f"Run {run.id} is an {run.mode} run: it has no training settings to replay.")
         return requested_by(run), True
-    if path.suffix or len(path.parts) > 1:
-        raise UsageError(f"--config {name}: there is no such file or run folder.")
-    raise unknown_name("preset", name, shipped())
+    raise UsageError(f"--config {name}: there is no such file or run. {unknown_name('preset', name, shipped())}")
 
 
 def _implied_preset(settings: Values) -> str:
@@ -118,7 +114,6 @@ def _lay(below: Values, above: Values) -> Values:
         merged = {name: value for name, value in merged.items() if name not in unfit}
         merged.update(_USUAL_RATES[above["optimizer"]])
     if "base_lr" in above:  # it is for this layer's batch size, unless the layer sets base_lr_batch
-        merged.pop("base_lr_batch", None)
         batches = [layer.get(name) for layer in (above, merged) for name in ("global_batch_size", "batch_size")]
         merged["base_lr_batch"] = next(filter(None, batches), RunConfig.batch_size)
     merged.update(above)

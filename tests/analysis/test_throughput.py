@@ -5,14 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubench.analysis.throughput import (
-    add_block,
-    drift_notice,
-    short_run_notice,
-    spread,
-    step_seconds,
-    throughput,
-)
+from gpubench.analysis.throughput import add_block, rate_notices, spread, step_seconds, throughput
 from gpubench.result import Block
 
 
@@ -36,8 +29,9 @@ def test_the_rate_is_all_examples_over_all_seconds():
 
 @pytest.mark.parametrize("blocks", [[], [block(10, 0.0)]])
 def test_nothing_timed_gives_no_figure(blocks):
-    for figure in (throughput, spread, step_seconds, drift_notice, short_run_notice):
+    for figure in (throughput, spread, step_seconds):
         assert figure(blocks) is None
+    assert rate_notices(blocks) == []
 
 
 def test_equally_long_blocks_have_the_usual_standard_deviation():
@@ -52,15 +46,15 @@ def test_one_very_short_block_does_not_distort_the_spread():
 
 
 def test_under_two_timed_seconds_is_a_short_run():
-    notice = short_run_notice([block(10, 1.9999)])
+    (notice,) = rate_notices([block(10, 1.9999)])
     assert notice.code == "short-run"
     assert "1.999 s" in notice.message
-    assert short_run_notice([block(10, 1.0), block(10, 1.0)]) is None
+    assert rate_notices([block(10, 1.0), block(10, 1.0)]) == []
 
 
 @pytest.mark.parametrize(("late", "words"), [(800, "fell by 20%"), (1300, "rose by 30%")])
 def test_a_drift_is_named_with_its_size(late, words):
-    notice = drift_notice(at_rates([1000] * 15 + [late] * 15))
+    (notice,) = rate_notices(at_rates([1000] * 15 + [late] * 15))
     assert notice.code == "rate-drift"
     assert words in notice.message
 
@@ -68,9 +62,9 @@ def test_a_drift_is_named_with_its_size(late, words):
 def test_noise_a_small_change_or_a_few_blocks_are_not_drift():
     noise = random.Random(0)
     runs = [at_rates([1000 * noise.lognormvariate(0, 0.2) for _ in range(40)]) for _ in range(300)]
-    assert sum(drift_notice(run) is not None for run in runs) <= 3
-    assert drift_notice(at_rates([1000] * 15 + [970] * 15)) is None
-    assert drift_notice(at_rates([1000, 1000, 500, 500])) is None
+    assert sum(len(rate_notices(run)) for run in runs) <= 3
+    assert rate_notices(at_rates([1000] * 15 + [970] * 15)) == []
+    assert rate_notices(at_rates([1000, 1000, 500, 500])) == []
 
 
 @given(

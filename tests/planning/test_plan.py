@@ -81,7 +81,7 @@ def test_a_users_file_builds_on_its_recipe_and_yields_to_flags(tmp_path):
     ("text", "message"),
     [
         ("", "no settings"),
-        ("[train]\nlr = 1", "no sections"),
+        ("[train]\nlr = 1", "Unknown setting 'train'"),
         ("learning_rate = 1", "lr"),
         ("lr_drops = [-1]", "positive"),
     ],

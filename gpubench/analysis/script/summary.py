@@ -11,7 +11,7 @@ from gpubench.analysis.script import advice
 from gpubench.analysis.script.parts import lines_of, mean_shares, shares_of, start_up_lines
 from gpubench.analysis.script.totals import WatchedProcess
 from gpubench.analysis.script.verdict import slowest_rank, verdict_of
-from gpubench.analysis.throughput import drift_notice, paused_notice, short_run_notice, throughput
+from gpubench.analysis.throughput import rate_notices, throughput
 from gpubench.result import Batch, Notice, Result, Throughput
 from gpubench.script_result import Period, Rank, Script
 
@@ -83,7 +83,7 @@ def _with_throughput(result: Result, ranks: list[WatchedProcess]) -> Result:
         notice = Notice("examples-unknown", f"There is no throughput, only a step's time: {why}.")
         return structs.replace(result, script=script, warnings=[*result.warnings, notice])
     rate, unavailable = _with_model_rates(rate, result, ranks)
-    notices = [short_run_notice(blocks), drift_notice(blocks), paused_notice(first.left_out["pause"])]
+    notices = rate_notices(blocks, first.left_out["pause"])
     return structs.replace(
         result,
         throughput=rate,
@@ -91,7 +91,7 @@ def _with_throughput(result: Result, ranks: list[WatchedProcess]) -> Result:
             per_replica=round(examples / (result.devices.replicas if result.devices else 1)), global_=round(examples)
         ),
         script=_script(result, unavailable=unavailable),
-        warnings=[*result.warnings, *filter(None, notices)],
+        warnings=[*result.warnings, *notices],
     )
 
 

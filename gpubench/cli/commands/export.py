@@ -19,10 +19,8 @@ def command(run: str, folder: str, quiet: bool, **flags: Any) -> None:
     from gpubench.execution.export import export
     from gpubench.planning.from_stored_run import resolve_eval
     from gpubench.report.style import printable
-    from gpubench.storage.folders import runs_dir, user_path
-    from gpubench.storage.runs.store import RunStore
+    from gpubench.storage.folders import user_path
 
-    run = RunStore(runs_dir(flags["runs_dir"])).pinned(run)
     # Export plain fp32 operations, so that the model serves on any device.
     plan = resolve_eval(
         run, {**given(flags), "engine": "tensorflow", "gpus": "cpu", "precision": "fp32", "onednn": False}

@@ -57,8 +57,8 @@ def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, 
     placement, named = place(asked), asked.get("engine")
     engine = _engine_for_cluster(named) if placement.cluster else chosen_engine(named, maker=placement.maker)
     require(engine, "kernels", "hardware")
-    if placement.error:
-        raise placement.error
+    if placement.device_error:
+        raise placement.device_error
     if placement.inventory.has("gpu-unsupported") and any(each.code == "cpu-fallback" for each in placement.notices):
         raise DeviceError(f"{describe_visible(placement.inventory)} To test the CPU, use --gpus cpu.")
     lost = [notice.message for notice in placement.notices if notice.code == "gpu-unreadable"]

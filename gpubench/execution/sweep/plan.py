@@ -71,7 +71,7 @@ def plan_of(cell: SweepCell, runs_dir: Path) -> Plan:
     """Return the cell's plan. For `--batch-size max` it has the preset's batch, until trials find the largest."""
     flags = {name: value for name, value in cell.flags.items() if (name, value) != ("batch_size", LARGEST)}
     plan = resolve(cell.mode, {**flags, "runs_dir": str(runs_dir)})
-    if cluster := plan.placement.cluster:
+    if cluster := plan.cluster:
         raise UsageError(
             f"A sweep runs on one host, but {cluster.source} describes a cluster. Use `train` or `synthetic` there."
         )

@@ -49,7 +49,7 @@ def test_precisions_follow_the_architecture(driver, architecture, precisions, re
     driver(GFX=architecture)
     assert precisions_of(discover({}).cards[0]) == precisions
     assert resolve_synthetic({"model": "gpt2"}).config.precision == recipe
-    notices = resolve("train", MLP | {"precision": "bf16"}).placement.notices
+    notices = resolve("train", MLP | {"precision": "bf16"}).notices
     assert [notice.code for notice in notices] == ([] if "bf16" in precisions else ["emulated-precision"])
 
 
