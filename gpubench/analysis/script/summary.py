@@ -10,7 +10,7 @@ from gpubench.analysis.script import advice
 from gpubench.analysis.script.parts import lines_of, shares_of, start_up_lines, work_of
 from gpubench.analysis.script.totals import WatchedProcess
 from gpubench.analysis.slow_rank import slowest
-from gpubench.analysis.throughput import drift_notice, paused_notice, short_run_notice, throughput
+from gpubench.analysis.throughput import rate_notices, throughput
 from gpubench.result import Batch, Devices, Notice, Result
 from gpubench.script_result import Period, Rank, Script
 
@@ -78,12 +78,11 @@ def _with_throughput(result: Result, ranks: list[WatchedProcess]) -> tuple[Resul
     counts = _counts_per_example(ranks, result.devices)
     known = {name: count * rate.examples_per_second for name, count in counts.items() if not isinstance(count, str)}
     replicas = result.devices.replicas if result.devices else 1
-    notices = [short_run_notice(blocks), drift_notice(blocks), paused_notice(paused)]
     result = structs.replace(
         result,
         throughput=structs.replace(rate, **known),
         batch=Batch(per_replica=round(examples / replicas), global_=round(examples)),
-        warnings=[*result.warnings, *filter(None, notices)],
+        warnings=[*result.warnings, *rate_notices(blocks, paused)],
     )
     return result, {name: reason for name, reason in counts.items() if isinstance(reason, str)}
 
