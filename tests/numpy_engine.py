@@ -32,10 +32,10 @@ class Model:
         return [LayerWeights("Dense", "head", ["head/kernel"])]
 
     def batches(self, source, selection):
-        return [source.cut(*selection.take(step, 1))[0] for step in range(selection.steps)]
+        return lambda: (source.cut(*selection.take(step, 1))[0] for step in range(selection.steps))
 
-    def host_batch(self, source, selection):
-        return self.batches(source, selection)[0]
+    def batch_of(self, inputs, targets):
+        return inputs
 
     def predict(self, images):
         return images.reshape(len(images), -1) / self.task.image.pixel_max @ self.kernel

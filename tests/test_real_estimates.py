@@ -50,7 +50,7 @@ def test_llama_8b_fits_only_sharded_or_with_adapters():
 
 @pytest.mark.parametrize(
     ("name", "why"),
-    [("branching", "its tensors' values"), ("recurrent", "recurrent layers"), ("printing", "without values")],
+    [("branching", "its tensors' values"), ("recurrent", "recurrent layers"), ("printing", "its tensors' values")],
 )
 def test_a_model_that_cannot_be_traced_says_why(tmp_path, name, why):
     (file := tmp_path / "model.py").write_text(MODELS)

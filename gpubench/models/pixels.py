@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gpubench.dataset_info import Task
+
 SMALLEST_PROBABILITY = 1e-30  # keeps the log of a probability finite without merging any that differ
 # The mean and the deviation that each --normalize takes from pixels between 0 and 1.
 SCALINGS: dict[str, tuple[Any, Any]] = {
@@ -13,12 +15,12 @@ SCALINGS: dict[str, tuple[Any, Any]] = {
 }
 
 
-def scale_and_shift(kind: str, pixel_max: int, channels: int) -> tuple[np.ndarray | None, np.ndarray | None]:
+def scale_and_shift(kind: str, task: Task) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Return what pixels are multiplied by, and what is then subtracted; None where nothing is done."""
-    if kind not in SCALINGS:
+    if kind not in SCALINGS or not (task.image and task.inputs):
         return None, None
     mean, deviation = SCALINGS[kind]
-    if np.ndim(mean) and channels != len(mean):
+    if np.ndim(mean) and task.inputs.shape[-1] != len(mean):
         mean, deviation = mean.mean(keepdims=True), deviation.mean(keepdims=True)
     shift = np.array(mean / deviation, np.float32)
-    return np.array(1 / (pixel_max * deviation), np.float32), shift if shift.any() else None
+    return np.array(1 / (task.image.pixel_max * deviation), np.float32), shift if shift.any() else None

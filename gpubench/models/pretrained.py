@@ -110,17 +110,13 @@ def locate_weights(config: RunConfig, progress: Progress = silent) -> Path:
 
 def _local_file(path: Path, source: str) -> Path:
     folder = path.parent if path.name == RESULT_FILE else path
-    if not folder.is_dir():
-        if not path.name.endswith(_SUFFIXES):
-            raise UsageError(f"--weights {source}: expected a run, a model's folder or a {', '.join(_SUFFIXES)} file.")
-        return path
-    if file := (folder / WEIGHTS_FILE if (folder / WEIGHTS_FILE).is_file() else _file_in(folder)):
-        return file
-    if (folder / RESULT_FILE).is_file():
-        raise UsageError(f"--weights {source}: there is no {folder / WEIGHTS_FILE}. Did that run finish?")
-    raise UsageError(
-        f"--weights {source}: the folder has no {', '.join(_FOLDER_FILES)} or {WEIGHTS_FILE}. Name the file."
-    )
+    file = folder / WEIGHTS_FILE if (folder / WEIGHTS_FILE).is_file() else _file_in(folder) or path
+    if not file.name.endswith(_SUFFIXES) or file.is_dir():
+        raise UsageError(
+            f"--weights {source} holds no weights. Give a run that saved its {WEIGHTS_FILE}, a folder with "
+            f"{' or '.join(_FOLDER_FILES)}, or a {', '.join(_SUFFIXES)} file."
+        )
+    return file
 
 
 def _mirrored(source: str, cache_dir: Path) -> Path:
@@ -152,21 +148,14 @@ def check_name(source: str, model: str | None) -> None:
     if model is None or (source, model) == ("imagenet", IMAGENET_MODEL):
         return
     if source == "imagenet":
-        raise UsageError(
-            f"--weights imagenet is for {IMAGENET_MODEL}, not {model}. "
-            "For resnet50, use --weights timm/resnet50.a1_in1k."
-        )
+        raise UsageError(f"--weights imagenet is for {IMAGENET_MODEL}. For resnet50, use timm/resnet50.a1_in1k.")
     if name.startswith("timm/") and kind in ("built-in", "timm"):
-        # Many of timm's architectures differ in nothing that has weights, so only the names can tell.
+        # Many of timm's architectures differ in nothing that has weights, so only the names can tell. Of the built-in
+        # models, only the ResNets are laid out as timm's.
         own = name.removeprefix("timm/").partition(".")[0]
-        if own != model.removeprefix("timm:").partition(".")[0]:
-            raise UsageError(f"--weights {source} does not fit the model {model}. Use --model timm:{own}.")
-        if not model.startswith(("resnet", "timm:")):
+        if own != model.removeprefix("timm:").partition(".")[0] or not model.startswith(("resnet", "timm:")):
             other = ", or --weights imagenet" if model == IMAGENET_MODEL else ""
-            raise UsageError(
-                f"Of timm's weights only the ResNets' fit a built-in model. "
-                f"Use --model timm:{own} --engine torch{other}."
-            )
+            raise UsageError(f"--weights {source} does not fit the model {model}. Use --model timm:{own}{other}.")
     elif kind == "built-in" and (model not in PUBLISHED or name in {*PUBLISHED.values()} - {PUBLISHED[model]}):
         hint = f" Its own is {PUBLISHED[model]}." if model in PUBLISHED else ""
         raise UsageError(f"--weights {source}: no such file or run, and as a hub name it does not fit {model}.{hint}")

@@ -2,26 +2,27 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from gpubench.config import RunConfig
 from gpubench.dataset_info import ArraySpec, Task
-from gpubench.engine_specs import ENGINES
 from gpubench.errors import UsageError
 from gpubench.models import custom
 from gpubench.protocol import OUT_OF_MEMORY, Job
 from gpubench.storage.arrays import Arrays
 
+T = TypeVar("T")
 # What a model is offered where no data set decides.
 FREE_SIDE, FREE_CHANNELS, FREE_CLASSES, FREE_SEQUENCE = 224, 3, 1000, 128
 SHORT_SEQUENCE = 32
 _REDRAWS = 16  # logits stay between 0 and 1 through one redraw of the weights about once in four
 _ROUNDING = 2e-5  # of the largest logit. Experts that get other tokens add in another order
+_MAIN_NAMES = ("logits", "out")  # as transformers and torchvision call them
 _ROLES = {
     **dict.fromkeys(("outputs", "output", "logits", "y_pred", "pred", "preds", "predictions"), "outputs"),
     **dict.fromkeys(("targets", "target", "labels", "label", "y_true"), "targets"),
@@ -44,17 +45,33 @@ def refusing_errors(what: str) -> Iterator[None]:
         raise UsageError(f"{what}: {type(error).__name__}: {str(error)[:600]}") from error
 
 
+def named_tensors(returned: Any, tensor_type: type[T], model: str = "The model") -> dict[str, T]:
+    """Return the tensors at the top level of a model's result, by name or position. The main one is first."""
+    if isinstance(returned, tensor_type):
+        return {"0": returned}
+    if isinstance(returned, tuple | list):
+        fields = dict(zip(getattr(returned, "_fields", range(len(returned))), returned, strict=True))
+    else:
+        fields = dict(returned if isinstance(returned, Mapping) else getattr(returned, "__dict__", {}))
+    tensors = {str(name): value for name, value in fields.items() if isinstance(value, tensor_type)}
+    if not tensors:
+        raise UsageError(f"{model} returns {type(returned).__name__}, which holds no tensor. Return logits.")
+    main = next((name for name in _MAIN_NAMES if name in tensors), next(iter(tensors)))
+    return {main: tensors[main], **tensors}
+
+
+def main_output(returned: Any, tensor_type: type[T]) -> T:
+    """Return the output that the loss is taken on: the one named for it, or else the first."""
+    return returned if isinstance(returned, tensor_type) else next(iter(named_tensors(returned, tensor_type).values()))
+
+
 def offered_inputs(config: RunConfig, task: Task) -> ArraySpec:
     side = config.image_size or FREE_SIDE
     return task.inputs or ArraySpec((side, side, FREE_CHANNELS), "uint8")
 
 
-def wrong_type_error(engine: str, source: str, returned: Any, needed: str) -> UsageError:
-    """Return the error for a function that returned something else, which may be what another engine takes."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(returned).__mro__}
-    others = [name for name, spec in ENGINES.items() if name != engine and packages & set(spec.packages)]
-    advice = f" It is for --engine {others[0]}." if others else ""
-    return UsageError(f"{source} returned {type(returned).__name__}, not a {needed}.{advice}")
+def wrong_type_error(source: str, returned: Any, needed: str) -> UsageError:
+    return UsageError(f"{source} returned {type(returned).__name__}, not a {needed}. Is it for the other --engine?")
 
 
 def custom_step_error(name: str, method: str) -> UsageError:

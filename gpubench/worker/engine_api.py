@@ -1,6 +1,6 @@
 """What a framework must provide. The loop, the clock, validation, checkpoints and scoring are written against this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,7 +20,6 @@ from gpubench.worker.channel import Channel
 from gpubench.worker.kernels import Exchange, KernelDevice
 from gpubench.worker.weights.warm_start import LayerWeights
 
-_MOST_AXES = 8
 Batch = Any  # one step's examples in the engine's format, for all of a worker's replicas
 
 
@@ -83,17 +82,13 @@ class Replicas:
             for (name, array), part in zip(local.items(), parts, strict=True)
         }
 
-    def concatenate(self, rows: np.ndarray | None) -> np.ndarray:
-        """Return every worker's rows, in the workers' order. One that has none may give None."""
-        if self.workers == 1 and rows is not None:
+    def concatenate(self, rows: np.ndarray) -> np.ndarray:
+        """Return every worker's rows, in the workers' order. Whole numbers may come back as floats."""
+        if self.workers == 1:
             return rows
-        form = np.zeros((self.workers, _MOST_AXES + 1))
-        if rows is not None:
-            form[self.worker_index, : rows.ndim + 1] = rows.ndim, *rows.shape
-        axes, *shape = (form := self.total(form).astype(int)).max(axis=0)
-        table, start = np.zeros((form[:, 1].sum(), *shape[1:axes])), form[: self.worker_index, 1].sum()
-        if rows is not None:
-            table[start : start + len(rows)] = rows
+        counts = self.of_each(len(rows))[:: self.local_count].astype(int)
+        table = np.zeros((counts.sum(), *rows.shape[1:]), np.result_type(rows, np.float32))
+        table[counts[: self.worker_index].sum() :][: len(rows)] = rows
         return self.total(table) if table.size else table
 
     def largest(self, value: int | None) -> int | None:
@@ -200,11 +195,8 @@ class TrainingEngine(Protocol):
 class Model(TrainingModel, Protocol):
     """A model with what validation, scores and `eval` need. Under --shard or --lora, it reads weights as LazyArrays."""
 
-    def batches(self, source: Source, selection: InOrder) -> Iterable[Batch]:
-        """Return the selection's batches, on their way to the devices. It can be iterated again."""
-
-    def host_batch(self, source: Source, selection: InOrder) -> Batch:
-        """Return the selection's first batch, in host memory."""
+    def batches(self, source: Source, selection: InOrder) -> Callable[[], Iterator[Batch]]:
+        """Return a function that starts a pass over the selection's batches, which are on their way to the devices."""
 
     def batch_of(self, inputs: np.ndarray, targets: np.ndarray) -> Batch:
         """Return these examples, a batch size of them for each local replica, in host memory."""
@@ -248,9 +240,6 @@ class Trainer(BlockTrainer, Protocol):
 
     def read_block(self, steps: int) -> None:
         """Bring that many steps' batches to the devices, and drop them."""
-
-    def first_inputs(self) -> np.ndarray:
-        """Return the inputs of one training batch, for TensorBoard."""
 
     def weight_penalty(self) -> float:
         """Return what weight decay adds to the objective."""

@@ -3,8 +3,9 @@
 import dataclasses
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gpubench.protocol import Job, Phase
 from gpubench.result import Inference
 from gpubench.scoring.by_task import Outputs
 from gpubench.worker.batches.custom_pipeline import CustomPipeline, fed_targets
+from gpubench.worker.batches.images import read_examples
 from gpubench.worker.batches.selection import InOrder, scored_positions
 from gpubench.worker.batches.source import open_source, synthetic_batch
 from gpubench.worker.channel import Channel, Interrupted
@@ -38,7 +40,7 @@ class Evaluator(ABC):
         self, engine: Engine, job: Job, model: Model, replicas: Replicas, split: str, channel: Channel
     ) -> None:
         self._engine, self._job, self._model, self._replicas = engine, job, model, replicas
-        self._split, self._channel, self._reported_at = split, channel, 0.0
+        self._split, self._channel = split, channel
         self._worker_batch = job.config.batch_size * replicas.local_count
         self._open()
 
@@ -65,16 +67,20 @@ class Evaluator(ABC):
     def _predicting(self) -> AbstractContextManager[None]:
         return self._model.predicting() if self._job.config.shard else nullcontext()
 
-    def _may_continue(self, done: int, total: int | None) -> bool:
-        """Report progress now and then, and return whether no signal has asked to stop."""
-        if time.monotonic() - self._reported_at > _REPORT_SECONDS:
-            self._channel.send(Phase(name=f"Scoring {self._split}", done=done, total=total))
-            self._reported_at = time.monotonic()
-        return not self._channel.stop.is_set()
-
-    def _stop_together(self) -> None:
+    def _predicted(self, batches: Iterable[Batch], total: int | None) -> list[np.ndarray]:
+        """Return each batch's outputs, and report progress now and then. A signal to any worker stops them all."""
+        outputs, reported_at = list[np.ndarray](), 0.0
+        with self._predicting():
+            for batch in batches:
+                if time.monotonic() - reported_at > _REPORT_SECONDS:
+                    self._channel.send(Phase(name=f"Scoring {self._split}", done=len(outputs), total=total))
+                    reported_at = time.monotonic()
+                if self._channel.stop.is_set():
+                    break
+                outputs.append(self._model.predict(batch))
         if self._replicas.anywhere(self._channel.stop.is_set()):
             raise Interrupted
+        return outputs
 
     def time_inference(self) -> Inference:
         """Time one full batch of real examples again and again. Call `outputs` first, to warm the model up."""
@@ -110,74 +116,65 @@ class _IndexEvaluator(Evaluator):
         assert job.dataset is not None
         self._source = open_source(job.config, job.task, job.dataset, self._split, training=False)
         self._positions = scored_positions(self._source.examples, job.config.eval_examples)
-        self._share = np.array_split(np.arange(len(self._positions)), replicas.workers)[replicas.worker_index]
+        self._share = np.array_split(self._positions, replicas.workers)[replicas.worker_index]
         # A worker with no share runs one example all the same, and drops it.
-        positions = self._positions[self._share] if len(self._share) else self._positions[:1]
-        self._selection = InOrder(positions, self._worker_batch)
-        self._batches = self._model.batches(self._source, self._selection)
+        self._selection = InOrder(self._share if len(self._share) else self._positions[:1], self._worker_batch)
+        self._start_pass = self._model.batches(self._source, self._selection)
 
     def _run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        batches, steps = iter(self._batches), self._selection.steps
-        outputs: list[np.ndarray] = []
-        with self._predicting():
-            while len(outputs) < steps and self._may_continue(len(outputs), steps):
-                if (batch := next(batches, None)) is None:
-                    raise RunError(f"The {self._split} data ended early. Did its files change during the run?")
-                outputs.append(self._model.predict(batch))
-        self._stop_together()
-        table = np.zeros((len(self._positions), *outputs[0].shape[1:]), np.float32)
-        table[self._share] = np.concatenate(outputs)[: len(self._share)]
-        labels = self._source.labels
-        return self._replicas.total(table), labels[self._positions] if len(labels) else labels, self._positions
+        steps, labels = self._selection.steps, self._source.labels
+        if len(outputs := self._predicted(islice(self._start_pass(), steps), steps)) < steps:
+            raise RunError(f"The {self._split} data ended early. Did its files change during the run?")
+        values = self._replicas.concatenate(np.concatenate(outputs, dtype=np.float32)[: len(self._share)])
+        return values, labels[self._positions] if len(labels) else labels, self._positions
 
     def _host_batch(self) -> Batch:
-        return self._model.host_batch(self._source, self._selection)
+        return self._model.batch_of(*read_examples(self._source, *self._selection.take(0, 1)))
 
 
 class _PipelineEvaluator(Evaluator):
     """Every worker scores what a custom pipeline gives it: all the examples, or its shard of them."""
 
     def _open(self) -> None:
-        self._sample: Batch = None
         self._opened = self._engine.custom_batches(self._job.config, self._split)  # slow, so before the warm-up
+        self._name = f"The {self._split} part of {self._job.config.dataset}"
 
-    def _batches(self) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Yield each batch, padded to the one size that the model is compiled for, and its real examples' targets."""
-        config, task = self._job.config, self._model.task
+    def _batches(self, all_targets: list[np.ndarray]) -> Iterator[Batch]:
+        """Yield each batch, padded to the one size that the model is compiled for, and list its real targets."""
+        config, task, count = self._job.config, self._model.task, 0
         assert task.inputs is not None
         pipeline = CustomPipeline(config.dataset, config.batch_size)
         opened, self._opened = self._opened or self._engine.custom_batches(config, self._split), None
         for inputs, targets in opened.batches if opened else ():
             pipeline.check_shapes(inputs.shape, targets.shape, task.inputs.shape)
             pipeline.check_targets(task, targets)
-            targets = fed_targets(task, inputs, targets)
+            all_targets.append(fed_targets(task, inputs, targets))
             rows = np.arange(self._worker_batch).clip(max=len(inputs) - 1)
-            self._sample = self._model.batch_of(inputs[rows].astype(task.inputs.dtype), targets[rows])
-            yield self._sample, targets
+            self._sample = self._model.batch_of(inputs[rows].astype(task.inputs.dtype), all_targets[-1][rows])
+            yield self._sample
+            if (count := count + len(inputs)) >= (config.eval_examples or MOST_PIPELINE_EXAMPLES + 1):
+                break
+        if count > MOST_PIPELINE_EXAMPLES and not config.eval_examples:
+            raise DataError(
+                f"{self._name} has over {MOST_PIPELINE_EXAMPLES:,} examples. Make it end, or use --eval-examples."
+            )
+        if not all_targets:  # a worker with no share runs a made-up batch all the same, and drops it
+            inputs, targets = synthetic_batch(dataclasses.replace(config, batch_size=self._worker_batch), task, 0)
+            self._sample = self._model.batch_of(inputs, targets)
+            all_targets.append(targets[:0])
+            yield self._sample
 
     def _run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        task, limit, outputs, targets, count = self._model.task, self._job.config.eval_examples, [], [], 0
-        with self._predicting():
-            for batch, real in self._batches():
-                outputs.append(self._model.predict(batch)[: len(real)])
-                targets.append((real != IGNORED).sum(axis=1) if task.kind == "language" else real)
-                count += len(real)
-                if not self._may_continue(len(outputs), None) or (limit and count >= limit):
-                    break
-                if count > MOST_PIPELINE_EXAMPLES and not limit:
-                    raise DataError(
-                        f"The {self._split} part of {self._job.config.dataset} has over {MOST_PIPELINE_EXAMPLES:,} "
-                        "examples, the limit. Make it end, or use --eval-examples."
-                    )
-        self._stop_together()
-        kept = self._rows_to_keep(count)
-        values, labels = (
-            self._replicas.concatenate(np.concatenate(parts)[:kept] if kept else None)[:limit]
-            for parts in (outputs, targets)
-        )
-        if not len(values):
-            raise DataError(f"The {self._split} part of {self._job.config.dataset} is empty.")
-        return values.astype(np.float32), labels.astype(task.targets.dtype), np.arange(len(values))
+        task, targets = self._model.task, list[np.ndarray]()
+        padded = self._predicted(self._batches(targets), None)
+        outputs = [batch[: len(real)] for batch, real in zip(padded, targets, strict=True)]
+        if task.kind == "language":
+            targets = [(real != IGNORED).sum(axis=1) for real in targets]
+        kept, limit = self._rows_to_keep(sum(map(len, outputs))), self._job.config.eval_examples
+        values, labels = (self._replicas.concatenate(np.concatenate(each)[:kept]) for each in (outputs, targets))
+        if not len(values := values[:limit]):
+            raise DataError(f"{self._name} is empty.")
+        return values, labels[:limit].astype(task.targets.dtype), np.arange(len(values))
 
     def _rows_to_keep(self, count: int) -> int:
         """Return how many of this worker's rows count, so that together the workers score what a lone one would."""
@@ -192,14 +189,11 @@ class _PipelineEvaluator(Evaluator):
         padding = 0 if job.config.eval_examples else max(int(counts.sum()) - alone, 0)
         if padding >= replicas.workers:
             raise DataError(
-                f"The {self._split} part of {job.config.dataset} gives one replica {alone:,} examples, and "
-                f"{replicas.workers} workers {int(counts.sum()):,} together. Give each to one worker, or to all."
+                f"{self._name} gives one replica {alone:,} examples, and {replicas.workers} workers "
+                f"{int(counts.sum()):,} together. Give each to one worker, or to all."
             )
         # A distributed sampler evens out the shards with a repeated example at the end of the last ones.
         return count - (replicas.worker_index >= replicas.workers - padding)
 
     def _host_batch(self) -> Batch:
-        if self._sample is None:  # this worker's shard is empty
-            config = dataclasses.replace(self._job.config, batch_size=self._worker_batch)
-            return self._model.batch_of(*synthetic_batch(config, self._model.task, 0))
         return self._sample

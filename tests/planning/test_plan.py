@@ -148,7 +148,7 @@ def test_slurm_tasks_on_one_host_share_out_its_gpus(four_gpus, monkeypatch):
         ({"model": "cnm"}, "Did you mean 'cnn'"),
         ({"config": "mnist-mpl"}, "Did you mean 'mnist-mlp'"),
         ({"config": "absent.toml"}, "no such file"),
-        ({"model": "cifar-resnet21"}, "cifar-resnet20 or 26"),
+        ({"model": "cifar-resnet21"}, "8, 14, 20, .*not 21"),
         ({"model": "resnet51"}, "18, 34, 50"),
         ({"model": "densenet121", "dataset": "mnist"}, "--image-size 32"),
         ({"model": "absent.keras"}, "Cannot read .*absent.keras"),

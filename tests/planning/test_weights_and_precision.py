@@ -140,9 +140,9 @@ def test_the_gpu_switches_are_recorded_and_the_users_own_win(monkeypatch):
 @pytest.mark.parametrize(
     ("source", "model", "message"),
     [
-        ("imagenet", "resnet50", "use --weights timm/resnet50.a1_in1k"),
+        ("imagenet", "resnet50", "use timm/resnet50.a1_in1k"),
         ("timm/resnet50.a1_in1k", "resnet18", "does not fit the model resnet18"),
-        ("timm/densenet121.ra_in1k", "densenet121", "only the ResNets'.*--model timm:densenet121"),
+        ("timm/densenet121.ra_in1k", "densenet121", "does not fit the model densenet121.*--model timm:densenet121"),
         ("openai-community/gpt2", "distilgpt2", "Its own is distilbert/distilgpt2"),
     ],
 )

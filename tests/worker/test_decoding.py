@@ -21,7 +21,7 @@ from gpubench.errors import DataError, RunError
 from gpubench.worker.batches import fast_jpeg
 from gpubench.worker.batches.crops import Framing
 from gpubench.worker.batches.decoder_pool import DecoderPool
-from gpubench.worker.batches.images import Decoder
+from gpubench.worker.batches.images import Decoder, read_examples
 from gpubench.worker.batches.reader import Reader
 from gpubench.worker.batches.selection import InOrder
 from gpubench.worker.batches.source import open_source
@@ -64,7 +64,6 @@ def test_any_number_of_processes_gives_the_same_batches_from_any_step(folder, fl
     for first in (0, 5):
         for found, expected in zip(taken(reader, first, 9 - first), alone, strict=True):
             np.testing.assert_array_equal(found, expected[first:])
-    np.testing.assert_array_equal(reader.first()[0], alone[0][0])
 
 
 def test_a_deep_prefetch_cannot_fill_the_pipe_of_tasks(folder):
@@ -76,6 +75,7 @@ def test_evaluation_is_exactly_pillows_and_ends_with_the_split(folder):
     source = source_of(folder, training=False, parallel_calls=2)
     images = np.concatenate([batch[0] for batch in reader_of(source, InOrder(np.arange(10), 4)).batches(0)])
     assert len(images) == 12
+    np.testing.assert_array_equal(read_examples(source, *InOrder(np.arange(10), 4).take(1, 1))[0], images[4:8])
     for image, file in zip(images[:10], source.files, strict=False):
         expected = Image.open(file).crop((85, 23, 414, 352)).resize((64, 64), Image.Resampling.BILINEAR)
         np.testing.assert_array_equal(image, expected)

@@ -1,8 +1,8 @@
 """A network on every local replica: the model that the worker's jobs drive."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +26,6 @@ from gpubench.worker.engine_api import NotCounted
 from gpubench.worker.weights import state_dicts
 from gpubench.worker.weights.hub import for_built_in
 from gpubench.worker.weights.warm_start import LayerWeights
-
-
-@dataclass(frozen=True)
-class _Batches:
-    dataset: Any
-    replicas: Replicas
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        with suppress(tf.errors.FailedPreconditionError):  # a data set that was declared endless has ended
-            for batch in self.dataset:
-                yield list(zip(*map(self.replicas.local, batch), strict=True))
 
 
 class ReplicatedModel:
@@ -71,18 +60,32 @@ class ReplicatedModel:
         for name, variable in weights.named(self.network.model.trainable_variables).items():
             yield name, [copy.numpy() for copy in self.replicas.local(variable.value)]
 
-    def averaged_statistics(self) -> AbstractContextManager[None]:
-        return weights.averaged_statistics(self.network.model, self.replicas)
+    @contextmanager
+    def averaged_statistics(self) -> Iterator[None]:
+        untrained = self.network.model.non_trainable_weights if self.replicas.count > 1 else []
+        statistics = weights.named([variable for variable in untrained if variable.dtype == "float32"])
+        own = weights.read_each(statistics, self.replicas)
+        for name, copies in own.items():
+            statistics[name].assign(copies.mean(axis=0, dtype=np.float64).astype(np.float32))
+        try:
+            yield
+        finally:
+            weights.write_each(statistics, own, self.replicas)
 
     def trainer(self, source: Source | CustomPipeline | None, length: Length) -> Trainer:
         batches = feed.training_feed(source, self.network, self.replicas, self._channel)
         return Trainer(self.network, self.replicas, batches, length, self._tuning.executor, self._tuning.xla_loop)
 
-    def batches(self, source: Source, selection: InOrder) -> _Batches:
-        return _Batches(feed.prefetched_to_devices(self._on_host(source, selection), self.replicas), self.replicas)
+    def batches(self, source: Source, selection: InOrder) -> Callable[[], Iterator[list[Any]]]:
+        with tf.device("CPU:0"):
+            start = tf.Variable(0, dtype=tf.int64, trainable=False)
+            on_host = feed.batches(source, selection, start, self.replicas.local_count, self._channel)
+        return partial(self._by_replica, feed.prefetched_to_devices(on_host, self.replicas))
 
-    def host_batch(self, source: Source, selection: InOrder) -> list[Any]:
-        return list(self._on_host(source, selection).take(self.replicas.local_count))
+    def _by_replica(self, dataset: Any) -> Iterator[list[Any]]:
+        with suppress(tf.errors.FailedPreconditionError):  # a data set that was declared endless has ended
+            for batch in dataset:
+                yield list(zip(*map(self.replicas.local, batch), strict=True))
 
     def batch_of(self, inputs: np.ndarray, targets: np.ndarray) -> list[Any]:
         with tf.device("CPU:0"):
@@ -91,11 +94,6 @@ class ReplicatedModel:
 
     def mean_loss(self, outputs: np.ndarray, targets: np.ndarray) -> float:
         return float(self.network.loss(tf.constant(outputs), tf.constant(targets)))
-
-    def _on_host(self, source: Source, selection: InOrder) -> Any:
-        with tf.device("CPU:0"):
-            start = tf.Variable(0, dtype=tf.int64, trainable=False)
-            return feed.batches(source, selection, start, self.replicas.local_count, self._channel)
 
     def predict(self, batch: list[Any]) -> np.ndarray:
         return np.asarray(self._predict(batch).numpy())

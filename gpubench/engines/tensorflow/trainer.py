@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from gpubench.engines.tensorflow import all_reduce
@@ -74,9 +73,6 @@ class Trainer:
         self._reading(self.feed.source, tf.constant(steps))
         self.replicas.wait()
 
-    def first_inputs(self) -> np.ndarray:
-        return np.array(self.feed.first_inputs().numpy())
-
     @property
     def skipped_steps(self) -> int | None:
         return None if self._scale is None else int(self._scale.skipped_steps.numpy())
@@ -121,17 +117,16 @@ class Trainer:
     def _step(self, source: Any) -> None:
         run, compiled = self.replicas.strategy.run, self._config.xla and self._config.fused
 
-        def earlier_batch() -> None:
-            run(lambda pair: self._accumulate(*map(tf.convert_to_tensor, pair)), (self.feed.next(source),))
+        # Each lambda keeps `strategy.run` from lifting the XLA function out over all the replicas.
+        def on_next_batch(function: Callable[..., Any]) -> Any:
+            return run(lambda pair: function(*map(tf.convert_to_tensor, pair)), (self.feed.next(source),))
 
         if self._sums:
-            _repeat(self._config.accumulate - 1, earlier_batch)
-        batch = self.feed.next(source)
-        # Each lambda keeps `strategy.run` from lifting the XLA function out over all the replicas.
+            _repeat(self._config.accumulate - 1, lambda: on_next_batch(self._accumulate))
         if compiled and self.replicas.count == 1:
-            run(lambda pair: self.whole_step(*map(tf.convert_to_tensor, pair)), (batch,))
+            on_next_batch(self.whole_step)
             return
-        gradients = run(lambda pair: self.backward(*map(tf.convert_to_tensor, pair)), (batch,))
+        gradients = on_next_batch(self.backward)
         if self._sums_first:
             gradients = run(all_reduce.summed, (gradients,))
         if compiled:
@@ -219,28 +214,22 @@ class Trainer:
         self._optimizer.apply(plain, learning_rate(self._config, self._length, step), done)
 
     def snapshot(self) -> Arrays:
-        shared, local, optimizer = self._state()
-        scale = self._scale.variables if self._scale else {}
-        return {
-            **prefixed("model", weights.read(shared)),
-            **prefixed("replicas", weights.read_each(local, self.replicas)),
-            **prefixed("optimizer", weights.read(optimizer)),
-            **prefixed("loss_scale", weights.read(scale)),
-        }
+        own = weights.read_each(weights.named(self.network.model.non_trainable_variables), self.replicas)
+        scale = weights.read(self._scale.variables if self._scale else {})
+        return weights.read(self._shared_state()) | prefixed("replicas", own) | prefixed("loss_scale", scale)
 
     def restore(self, arrays: Arrays) -> None:
-        shared, local, optimizer = self._state()
-        for prefix, variables in (("model", shared), ("optimizer", optimizer)):
-            check_fit(variables, under(prefix, arrays), "the checkpoint")
-            weights.write(variables, under(prefix, arrays))
-        weights.write_each(local, under("replicas", arrays), self.replicas)
+        shared = {name: array for name, array in arrays.items() if name.startswith(("model/", "optimizer/"))}
+        check_fit(self._shared_state(), shared, "the checkpoint")
+        weights.write(self._shared_state(), shared)
+        own = weights.named(self.network.model.non_trainable_variables)
+        weights.write_each(own, under("replicas", arrays), self.replicas)
         for name, variable in self._scale.variables.items() if self._scale else ():
             variable.assign(arrays[f"loss_scale/{name}"].item())
 
-    def _state(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        local = weights.named(self.network.model.non_trainable_variables)
-        optimizer = {str(index): variable for index, variable in enumerate(self._optimizer.state)}
-        return weights.named(self._variables), local, optimizer
+    def _shared_state(self) -> dict[str, Any]:
+        slots = {f"optimizer/{index}": variable for index, variable in enumerate(self._optimizer.state)}
+        return prefixed("model", weights.named(self._variables)) | slots
 
 
 def _repeat(times: Any, action: Callable[[], Any]) -> None:

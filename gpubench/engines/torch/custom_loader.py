@@ -43,7 +43,7 @@ class CustomLoader:
             self._loader = loader = self._pipeline.open(split)
         self.missing = loader is None
         if type(loader).__module__.startswith("tensorflow") or not (self.missing or isinstance(loader, Iterable)):
-            raise wrong_type_error("torch", pipeline.name, loader, "DataLoader")
+            raise wrong_type_error(pipeline.name, loader, "DataLoader")
         # Batches made ahead: those that the DataLoader's workers prefetch, and the one being copied to the GPU.
         self.buffered = getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0) + 1
         # The sampler of a map-style DataLoader, which says what each batch holds before any of it is loaded.

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubench import models
 from gpubench.config import RunConfig
 from gpubench.engines.torch import kernels
 from gpubench.engines.torch.custom_loader import CustomLoader, join_group
@@ -23,20 +22,19 @@ from gpubench.engines.torch.trace import operation_seconds
 from gpubench.protocol import Job
 from gpubench.worker.batches.custom_pipeline import CustomBatches, CustomPipeline
 from gpubench.worker.channel import Channel
-from gpubench.worker.custom_model import custom_loss
 
 
 def build(job: Job, replicas: Replicas, channel: Channel) -> ReplicatedModel:
-    config, built_in = job.config, models.parse(job.config.model).family is not None
+    config = job.config
     join_group(config)
     seed_all(config.seed)  # the same weights on every replica
     module, task = build_module(job, replicas, channel)
     # From here on, each replica draws its own dropout masks and augmentations.
     seed_all(int(np.random.default_rng([config.seed, replicas.first]).integers(2**63)))
-    network = Network(module, config, task, built_in=built_in, custom_loss=custom_loss(config, "outputs"))
+    network = Network(module, config, task).to(replicas.device).train()
     # A diagnosis without data is the lone replica that several are compared with, and they have no CUDA graphs.
     may_use_graphs = job.kind == "train" or (job.kind == "diagnose" and job.dataset is not None)
-    return ReplicatedModel(network.to(replicas.device).train(), replicas, channel, may_use_graphs=may_use_graphs)
+    return ReplicatedModel(network, replicas, channel, may_use_graphs=may_use_graphs)
 
 
 def tuning(job: Job, model: ReplicatedModel) -> dict[str, Any]:

@@ -29,9 +29,6 @@ class Feed:
         with closing(self.reader.batches(first_step)) as on_host:
             yield from on_device(on_host, self._device, overwritten=self.reader.ring is not None)
 
-    def __iter__(self) -> Iterator[Pair]:
-        return self.batches(0)
-
 
 def _pin(array: np.ndarray, owner: object) -> None:
     """Pin an array in place, for as long as `owner` lives. If the driver refuses, `tensors` pins copies."""

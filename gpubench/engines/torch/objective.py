@@ -12,17 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpubench.engines.torch.model.blocks import is_sharded, pause_for_shards
 from gpubench.engines.torch.model.network import Network
-from gpubench.engines.torch.model.trial import unchanged
+from gpubench.engines.torch.random_state import unchanged
 from gpubench.engines.torch.replicas import Replicas, WorkClock
 
 _AFTER_BACKWARD = "all-reduce after backward"
 _TRIAL_PASSES = 3  # a model that skips layers may show its checkpoints only in some
 # Newer releases of PyTorch deprecate the second name.
-_SYNC_BUFFERS = next(
-    name
-    for name in ("forward_sync_buffers", "broadcast_buffers")
-    if name in inspect.signature(DistributedDataParallel).parameters
-)
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
 
 
 class Objective:

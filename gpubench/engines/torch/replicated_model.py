@@ -1,8 +1,8 @@
 """A network on this process's device: the model that the worker's jobs drive."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +89,9 @@ class ReplicatedModel:
 
     @contextmanager
     def averaged_statistics(self) -> Iterator[None]:
-        statistics = {name: buffer for name, buffer in self.network.named_buffers() if ".running_" in name}
-        own = {
-            name: buffer.cpu().numpy().copy()[None] for name, buffer in statistics.items() if self.replicas.count > 1
-        }
+        buffers = self.network.named_buffers() if self.replicas.count > 1 else ()
+        statistics = {name: buffer for name, buffer in buffers if ".running_" in name}
+        own = {name: buffer.cpu().numpy().copy()[None] for name, buffer in statistics.items()}
         for name, copies in self.replicas.gather_arrays(own).items():
             statistics[name].copy_(torch.tensor(copies.mean(axis=0, dtype=np.float64)))
         try:
@@ -109,14 +108,11 @@ class ReplicatedModel:
     def trainer(self, source: Source | CustomPipeline | None, length: Length) -> Trainer:
         return Trainer(self.network, self.objective, self.replicas, source, length, self._channel)
 
-    def batches(self, source: Source, selection: InOrder) -> feed.Feed:
-        return feed.Feed(source, selection, self.replicas.device)
+    def batches(self, source: Source, selection: InOrder) -> Callable[[], Iterator[Pair]]:
+        return partial(feed.Feed(source, selection, self.replicas.device).batches, 0)
 
     def batch_of(self, inputs: np.ndarray, targets: np.ndarray) -> Pair:
         return feed.tensors(inputs, targets, self.replicas.device)
-
-    def host_batch(self, source: Source, selection: InOrder) -> Pair:
-        return self.batches(source, selection).reader.first()
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
@@ -141,17 +137,16 @@ class ReplicatedModel:
 
     @torch.no_grad()
     def mean_loss(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        return float(
-            self.network.loss(*(torch.tensor(array, device=self.replicas.device) for array in (outputs, targets)))
-        )
+        return float(self.network.loss(*self._on_device(outputs, targets)))
+
+    def _on_device(self, *arrays: np.ndarray) -> list[torch.Tensor]:
+        return [torch.tensor(array, device=self.replicas.device) for array in arrays]
 
     def _trial_loss(self, seed: int = 0) -> torch.Tensor:
         """Return the loss of two random examples, or of one if that is the batch."""
-        batch = (
-            torch.from_numpy(a[:2]).to(self.replicas.device) for a in synthetic_batch(self.config, self.task, seed)
-        )
+        inputs, targets = synthetic_batch(self.config, self.task, seed)
         with refusing_errors(f"{self.config.model} fails on a made-up batch"):
-            return self.network(*batch)
+            return self.network(*self._on_device(inputs[:2], targets[:2]))
 
     @cached_property
     def _multiply_adds(self) -> tuple[int, int]:

@@ -77,10 +77,6 @@ class Trainer:
                 self._batches.close()
             self._batches = self._feed.batches(step)
 
-    def first_inputs(self) -> np.ndarray:
-        batch = self._feed.reader.first() if isinstance(self._source, Source) else next(self._batches)
-        return np.asarray(batch[0].cpu().numpy())
-
     def read_block(self, steps: int) -> None:
         for _ in range(steps * self._config.accumulate):
             next(self._batches)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -25,12 +25,15 @@ class Requests:
     With these, a decoder process needs no copy of the split's index, which can take a gigabyte.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, only: np.ndarray | None = None) -> None:
+        """If `only` these positions will be asked for, the shards that hold none of them are not searched."""
         shards, count = source.dataset.splits[source.split].shards, source.examples
         if shards:
-            offsets = [record_offsets(shard) for shard in shards]
-            self._files, self._numbers = np.array([shard.path for shard in shards]), np.concatenate(offsets)
-            self._file_of = np.repeat(np.arange(len(shards)), [len(each) for each in offsets])
+            sizes = [shard.records - len(shard.skip) for shard in shards]
+            self._files, self._numbers = np.array([shard.path for shard in shards]), np.zeros(count, np.int64)
+            self._file_of, offsets = np.repeat(range(len(shards)), sizes), np.split(self._numbers, np.cumsum(sizes))
+            for place in range(len(shards)) if only is None else np.unique(self._file_of[only]):
+                offsets[place][:] = record_offsets(shards[place])
         elif source.files is not None and source.config.pipeline != "packed":
             self._files, self._file_of, self._numbers = source.files, np.arange(count), np.full(count, NO_RECORD)
         else:
@@ -94,6 +97,14 @@ class Decoder:
         if self.framing.random and flipped(draws):
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.atleast_3d(np.asarray(image))
+
+
+def read_examples(source: Source, positions: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a few examples' inputs and targets without an input pipeline, for uses in which no input is timed."""
+    if not source.framing.side or (source.pack is not None and source.cut_shape == source.fed.shape):
+        return source.cut(positions, draws)
+    requests = Requests(source, only=positions).of(positions, draws)
+    return replace(Decoder.of(source), fast=False).decode(requests), source.labels[positions]
 
 
 def _resized(image: np.ndarray, side: int) -> np.ndarray:

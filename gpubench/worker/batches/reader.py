@@ -102,7 +102,3 @@ class Reader(Generic[T]):
         if self._delay:
             time.sleep(self._delay * len(inputs) / size)
         return [self._convert(inputs[at : at + size], targets[at : at + size]) for at in range(0, len(inputs), size)]
-
-    def first(self) -> T:
-        """Return the first batch, in memory of its own. No pass may be under way."""
-        return self._chunk(0)[0]

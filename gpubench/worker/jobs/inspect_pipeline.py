@@ -50,17 +50,16 @@ def run(engine: Engine, job: Job, replicas: Replicas, channel: Channel) -> Finis
                     ids += [int(inputs.min()), int(inputs.max())]
                     sequences += [inputs] if inputs.shape == labels.shape and inputs.ndim == 2 else []
                 short_batches += split == "train" and len(inputs) < config.batch_size
-                splits[split] = Split(
-                    examples=0 if count in (None, math.inf) else int(count * config.batch_size), index=""
-                )
-        if split not in splits:
+        if split not in sampled:
             raise DataError(f"The {split} part of {config.dataset} is empty.")
         if count == math.inf and split != "train" and not config.eval_examples:
             raise DataError(
                 f"The {split} part of {config.dataset} never ends. Leave out repeat(), or use --eval-examples."
             )
+        examples = 0 if count in (None, math.inf) else int(count * config.batch_size)
         if split != "train" and config.global_batch_size > config.batch_size * config.accumulate:
-            splits[split] = Split(examples=opened.examples or _count_examples(engine, config, split), index="")
+            examples = opened.examples or _count_examples(engine, config, split)
+        splits[split] = Split(examples=examples, index="")
     if example is None:
         raise DataError(f"{config.dataset} returned None for {' and '.join(_needed_splits(config))}.")
     task = _task(config, example, targets, sequences)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from gpubench.storage.arrays import Arrays
+from gpubench.storage.arrays import Arrays, prefixed
 from gpubench.worker.weights.state_dicts import unwrapped
 
 NORM_PARTS = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
@@ -39,27 +39,26 @@ def for_built_in(stored: Arrays, names: Collection[str]) -> Arrays:
     return stored
 
 
-def _layer(stored: Arrays, theirs: str, ours: str, *, transposed: bool = True) -> Arrays:
-    """Take one layer out and rename it. A kernel is `transposed` if it has its outputs first, as PyTorch's do."""
-    if f"{theirs}.weight" not in stored:
-        return {}
-    parts = {part: stored.pop(f"{theirs}.{part}") for part in NORM_PARTS if f"{theirs}.{part}" in stored}
-    if parts["weight"].ndim == 1:
-        return {f"{ours}/{NORM_PARTS[part]}": array for part, array in parts.items()}
-    kernel = parts.pop("weight")
-    parts["kernel"] = kernel.transpose(2, 3, 1, 0) if kernel.ndim == 4 else kernel.T if transposed else kernel
-    return {f"{ours}/{part}": array for part, array in parts.items()}
+def _take(stored: Arrays, theirs: str, ours: str, *, transposed: bool = True) -> Arrays:
+    """Take out the layers whose names match the pattern `theirs`, and name them by the template `ours`.
 
-
-def _blocks(stored: Arrays, prefix: str) -> set[str]:
-    return {match[1] for key in stored if (match := re.match(re.escape(prefix) + r"(\d+)\.", key))}
+    A kernel is `transposed` if it has its outputs first, as PyTorch's do.
+    """
+    arrays: Arrays = {}
+    for match in filter(None, [re.fullmatch(rf"{theirs}\.weight", key) for key in stored]):
+        layer, name = match[0].removesuffix(".weight"), match.expand(ours).replace(".", "_")
+        parts = {part: stored.pop(f"{layer}.{part}") for part in NORM_PARTS if f"{layer}.{part}" in stored}
+        if (kernel := parts["weight"]).ndim == 1:
+            arrays |= prefixed(name, {NORM_PARTS[part]: array for part, array in parts.items()})
+        else:
+            del parts["weight"]
+            parts["kernel"] = kernel.transpose(2, 3, 1, 0) if kernel.ndim == 4 else kernel.T if transposed else kernel
+            arrays |= prefixed(name, parts)
+    return arrays
 
 
 def _resnet(stored: Arrays) -> Arrays:
-    arrays: Arrays = {}
-    for layer in [key.removesuffix(".weight") for key in stored if key.endswith(".weight")]:
-        arrays |= _layer(stored, layer, "head" if layer == "fc" else layer.replace(".", "_"))
-    return arrays
+    return _take(stored, "fc", "head") | _take(stored, "(.+)", r"\1")
 
 
 def _gpt2(stored: Arrays) -> Arrays:
@@ -69,25 +68,19 @@ def _gpt2(stored: Arrays) -> Arrays:
     for head in [key for key in stored if key.endswith("lm_head.weight")]:
         if np.array_equal(stored[head], arrays["embedding/tokens"]):  # tied, as the model's is
             del stored[head]
-    for block in _blocks(stored, "h."):
-        for theirs, ours in GPT2_LAYERS.items():
-            arrays |= _layer(stored, f"h.{block}.{theirs}", f"block{block}_{ours}", transposed=False)
-    return arrays | _layer(stored, "ln_f", "final_norm")
+    for theirs, ours in GPT2_LAYERS.items():
+        arrays |= _take(stored, rf"h.(\d+).{theirs}", rf"block\1_{ours}", transposed=False)
+    return arrays | _take(stored, "ln_f", "final_norm")
 
 
 def _vit(stored: Arrays) -> Arrays:
-    arrays = _layer(stored, "vit.embeddings.patch_embeddings.projection", "embedding")
+    arrays, block = _take(stored, "vit.embeddings.patch_embeddings.projection", "embedding"), r"vit.encoder.layer.(\d+)"
     arrays["embedding/class_token"] = stored.pop("vit.embeddings.cls_token")[0, 0]
     if "vit.embeddings.position_embeddings" in stored:
         arrays["embedding/positions"] = stored.pop("vit.embeddings.position_embeddings")[0]
-    for block in _blocks(stored, "vit.encoder.layer."):
-        prefix, name = f"vit.encoder.layer.{block}", f"block{block}"
-        for theirs, ours in _VIT_LAYERS.items():
-            arrays |= _layer(stored, f"{prefix}.{theirs}", f"{name}_{ours}")
-        three = [
-            _layer(stored, f"{prefix}.attention.attention.{projection}", f"{name}_qkv")
-            for projection in ("query", "key", "value")
-        ]
-        whole = [key for key in three[0] if all(key in projection for projection in three)]
-        arrays |= {key: np.concatenate([projection[key] for projection in three], axis=-1) for key in whole}
-    return arrays | _layer(stored, "vit.layernorm", "final_norm") | _layer(stored, "classifier", "head")
+    for theirs, ours in _VIT_LAYERS.items():
+        arrays |= _take(stored, f"{block}.{theirs}", rf"block\1_{ours}")
+    three = [_take(stored, f"{block}.attention.attention.{one}", r"block\1_qkv") for one in ("query", "key", "value")]
+    whole = [key for key in three[0] if all(key in projection for projection in three)]
+    arrays |= {key: np.concatenate([projection[key] for projection in three], axis=-1) for key in whole}
+    return arrays | _take(stored, "vit.layernorm", "final_norm") | _take(stored, "classifier", "head")

@@ -49,9 +49,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "numpy") as file:
             parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            if quantized := {
-                kind for part in parts.values() if (kind := part.get_dtype()).startswith(("F8", "F6_", "F4"))
-            }:
+            kinds = {part.get_dtype() for part in parts.values()}
+            if quantized := [kind for kind in kinds if kind.startswith(("F8", "F6_", "F4"))]:
                 raise DataError(f"{path} holds quantized weights ({min(quantized)}). Give them in fp32, fp16 or bf16.")
             return {name: LazyArray(tuple(part.get_shape()), partial(read, name)) for name, part in parts.items()}
     except (SafetensorError, OSError) as error:

@@ -6,7 +6,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,16 +56,15 @@ def starting_weights(model: "Model", path: Path, warn: Callable[[str, str], None
     """Return the file's arrays under the model's names, checked against its own.
 
     The head is left out where the data may have other classes: a run's or a Keras file's always, and a state dict's
-    if it is absent or has another number of outputs. A language model's never is.
+    if none of its arrays fits. A language model's never is.
     """
     weighted, current = list(_with_weights(model.layer_weights())), model.read_weights()
     head = [] if model.task.kind == "language" else weighted.pop(_head_place(weighted, current, model.task)).weights
     arrays = _read(model, path, weighted)
-    if is_state_dict(path) and head:
-        if why := _why_new(head, arrays, current):
-            warn("new-head", f"The head in {path.name} {why}, so {' and '.join(head)} start from random values.")
-        else:
-            head = []
+    if is_state_dict(path) and any(name in arrays and arrays[name].shape == current[name].shape for name in head):
+        head = []
+    elif is_state_dict(path) and head:
+        warn("new-head", f"{path.name} has no head of this shape, so {' and '.join(head)} start from random values.")
     return _checked(arrays, current, path, spared=head)
 
 
@@ -92,18 +91,6 @@ def _checked(arrays: Arrays, current: Arrays, path: Path, spared: list[str]) -> 
     arrays, needed = ({name: each[name] for name in each if name not in spared} for each in (arrays, current))
     check_fit(needed, arrays, path)
     return arrays
-
-
-def _why_new(head: list[str], arrays: Arrays, current: Arrays) -> str | None:
-    """Return why a state dict's head cannot serve, if that is no fault of the file."""
-    given = [name for name in head if name in arrays]
-    if given != head:
-        return None if given else "is absent"
-    changes = [set(zip_longest(arrays[name].shape, current[name].shape)) for name in head]
-    resized = {(theirs, ours) for sizes in changes for theirs, ours in sizes if theirs != ours}
-    if len(resized) == 1 and all(resized <= sizes for sizes in changes):
-        return "has {} outputs, not {}".format(*resized.pop())
-    return None
 
 
 def _head_place(weighted: list[LayerWeights], current: Arrays, task: Task) -> int:

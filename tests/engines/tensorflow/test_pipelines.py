@@ -10,6 +10,7 @@ from PIL import Image
 from gpubench.engines.tensorflow.pipelines.feed import ChunkFeed, batches
 from gpubench.errors import UsageError
 from gpubench.worker.batches.crops import Framing
+from gpubench.worker.batches.images import read_examples
 from gpubench.worker.batches.selection import InOrder, Shuffled, scored_positions
 from gpubench.worker.batches.source import open_source
 from tests.engines.tensorflow.harness import replicas_for
@@ -101,6 +102,11 @@ def test_the_classic_shards_are_fed_with_their_labels(real_data):
     assert images.shape == (128, 8, 8, 3)
     assert set(labels) <= set(range(10))
     assert all(len(np.unique(images[labels == label])) == 1 for label in set(labels))  # one shade to a label
+    job, positions = job_for(model="mlp", batch_size=4, **flags), np.array([1, 126, 127])
+    source = open_source(job.config, job.task, job.dataset, "test", training=False)
+    few_images, few_labels = read_examples(source, *InOrder(positions, 3).take(0, 1))
+    np.testing.assert_allclose(few_images, images[positions], atol=2)
+    np.testing.assert_array_equal(few_labels, labels[positions])
     with pytest.raises(UsageError, match="TFRecord shards"):
         fed(flags | {"pipeline": "tfdata"})
 

@@ -1,6 +1,7 @@
 """Several replicas, mixed precision and the self-checks, on logical CPU devices."""
 
 import dataclasses
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,7 @@ def test_statistics_are_averaged_for_weights_and_scores_but_kept_apart_in_checkp
     on_three = run.logits
     alone = job_for(model=own("stateful"), batch_size=64)
     alone = structs.replace(alone, run_dir=run.job.run_dir, weights_file=f"{run.job.run_dir}/{WEIGHTS_FILE}")
+    alone = structs.replace(alone, config=replace(alone.config, mode="eval"))
     evaluation.run(engine, alone, replicas_for(alone), QUIET)
     assert on_three.shape == (359, 10)  # neither batch divides it
     np.testing.assert_allclose(run.logits, on_three, atol=1e-5)

@@ -130,7 +130,7 @@ def test_only_a_head_for_other_classes_is_drawn_anew_and_that_is_said(net, tmp_p
     torch.save(state, tmp_path / "three.pt")
     arrays, [(code, message)] = started(net, tmp_path / "three.pt")
     assert state.keys() - arrays.keys() == {"head.weight", "head.bias"}
-    assert (code, "has 3 outputs, not 10" in message) == ("new-head", True)
+    assert (code, "head.weight and head.bias start from random" in message) == ("new-head", True)
 
 
 class Trap:
@@ -239,11 +239,9 @@ def test_the_built_in_gpt2_takes_a_state_dict_of_transformers(tmp_path, short_te
     np.testing.assert_array_equal(arrays["block3_up/kernel"], state["transformer.h.3.mlp.c_fc.weight"])
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [("t5", "is a t5 model, and hf: is for causal"), ("novel", r"does not know.*\(novel\)")]
-)
-def test_an_unsuitable_hf_model_is_refused_in_one_line(kind, message, tmp_path):
+@pytest.mark.parametrize("kind", ["t5", "novel"])
+def test_an_unsuitable_hf_model_is_refused_in_one_line(kind, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-    with pytest.raises(UsageError, match=message) as refusal:
+    with pytest.raises(UsageError, match=rf"\({kind}\) is no causal language model") as refusal:
         hf_model(tmp_path, "none")
     assert "\n" not in str(refusal.value)

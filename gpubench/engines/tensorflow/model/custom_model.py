@@ -3,7 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -15,17 +16,19 @@ from msgspec.structs import replace
 from gpubench import models
 from gpubench.config import RunConfig
 from gpubench.dataset_info import ArraySpec, ImageSpec, Task
-from gpubench.engines.tensorflow.model.custom_model_graph import input_uses
 from gpubench.errors import UsageError, unknown_name
 from gpubench.models.custom import CustomFile
 from gpubench.protocol import Job
 from gpubench.storage.arrays import Arrays
 from gpubench.worker import custom_model as checks
 from gpubench.worker.channel import Channel
-from gpubench.worker.model_outputs import main_output, named_tensors
+from gpubench.worker.custom_model import main_output, named_tensors
 
 Shape = tuple[int, ...]
 _STEP_METHODS = ("train_step", "compute_loss")
+_ARITHMETIC = ("Mul", "RealDiv", "Sub", "AddV2", "BiasAdd")
+_LOOK_UPS = ("GatherV2", "ResourceGather")
+_READS_ONLY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def leaves(model: Any) -> Iterator[Any]:
@@ -77,7 +80,7 @@ def load(job: Job, policy: str, channel: Channel) -> tuple[Any, Task]:
     with checks.refusing_errors(f"{name} cannot take inputs of shape {shape}"):
         outputs = forward(batch)  # the first call builds the layers
     checks.check_trainable(name, [variable.dtype for variable in model.trainable_variables])
-    scaler, vocabulary = input_uses(forward, tf.TensorSpec.from_tensor(batch))
+    scaler, vocabulary = _input_uses(forward, tf.TensorSpec.from_tensor(batch))
     vocabulary = vocabulary or _encoded_tokens(model)
     if free and vocabulary:
         task = replace(task, inputs=ArraySpec(shape[: len(declared or shape)], "int64"))
@@ -114,7 +117,7 @@ def _read_model(config: RunConfig, shape: tuple[int, ...], outputs: int) -> Any:
             with mock.patch.object(tf.compat.v1, "reset_default_graph"):
                 model = file.build(shape, outputs)
     if not isinstance(model, keras.Model):
-        raise checks.wrong_type_error(config.engine, config.model, model, "keras.Model")
+        raise checks.wrong_type_error(config.model, model, "keras.Model")
     return model
 
 
@@ -123,11 +126,10 @@ def _application(name: str, shape: tuple[int, ...], outputs: int) -> Any:
     known = {each.lower(): member for each, member in vars(keras.applications).items() if inspect.isfunction(member)}
     if name.lower() not in known:
         raise unknown_name("model of keras.applications", name, known)
-    function = known[name.lower()]
-    unscaled = (
-        {"include_preprocessing": False} if "include_preprocessing" in inspect.signature(function).parameters else {}
-    )
-    return function(weights=None, input_shape=shape, classes=outputs, classifier_activation=None, **unscaled)
+    function: Callable[..., Any] = known[name.lower()]
+    if "include_preprocessing" in inspect.signature(function).parameters:
+        function = partial(function, include_preprocessing=False)
+    return function(weights=None, input_shape=shape, classes=outputs, classifier_activation=None)
 
 
 def _saved(file: CustomFile) -> Any:
@@ -140,6 +142,39 @@ def _saved(file: CustomFile) -> Any:
             f"{file} needs {custom[1]}, whose code a .keras file does not hold. Write a FILE.py that defines "
             "or imports it and whose `build()` returns `keras.saving.load_model(...)`, and use --model FILE.py."
         ) from error
+
+
+def _input_uses(forward: Callable[[Any], Any], spec: Any) -> tuple[str | None, int | None]:
+    """Return the operation that scales the input before any weight sees it, and the rows of a table that it indexes.
+
+    Both are read from the model's graph, whichever layers or operations do it.
+    """
+    graph = tf.function(forward).get_concrete_function(spec).graph
+    from_input, from_weights = {graph.inputs[0].op}, set()
+    scaler = vocabulary = None
+    for operation in graph.get_operations():  # in the order of their making, so inputs come first
+        if operation.type in _READS_ONLY_SHAPE:
+            continue
+        raw = [tensor for tensor in operation.inputs if tensor.op in from_input]
+        if any(tensor.op in from_weights or tensor.dtype == tf.resource for tensor in operation.inputs):
+            from_weights.add(operation)
+            if operation.type in _LOOK_UPS and operation.inputs[1].op in from_input:
+                vocabulary = vocabulary or _rows(operation.inputs[0])
+        elif raw:
+            from_input.add(operation)
+            if operation.type == "OneHot":
+                vocabulary = vocabulary or int(operation.outputs[0].shape[-1])
+            # A statistic of an image, such as its variance, has fewer values than the image.
+            pixels = len(raw) == 1 and (raw[0].shape.num_elements() or 0) > spec.shape[0] * spec.shape[-1]
+            if operation.type in _ARITHMETIC and pixels and raw[0].dtype.is_floating:
+                scaler = scaler or operation.name
+    return scaler, vocabulary
+
+
+def _rows(table: Any) -> int:
+    if table.dtype == tf.resource:
+        table = tf.raw_ops.ReadVariableOp(resource=table, dtype=tf.float32)
+    return int(table.shape[0])
 
 
 def _encoded_tokens(model: Any) -> int | None:

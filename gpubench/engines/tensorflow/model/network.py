@@ -13,15 +13,13 @@ from gpubench import models
 from gpubench.config import RunConfig
 from gpubench.dataset_info import IGNORED, Task
 from gpubench.engines.tensorflow.model import custom_model
-from gpubench.engines.tensorflow.model.custom_model_graph import xla_obstacle
 from gpubench.engines.tensorflow.model.layers import keras_model
 from gpubench.engines.tensorflow.strategy import Replicas
 from gpubench.errors import UsageError
 from gpubench.models.pixels import SMALLEST_PROBABILITY, scale_and_shift
 from gpubench.protocol import Job
 from gpubench.worker.channel import Channel
-from gpubench.worker.custom_model import custom_loss
-from gpubench.worker.model_outputs import main_output
+from gpubench.worker.custom_model import custom_loss, main_output
 
 POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
@@ -53,7 +51,7 @@ class Network:
         if self.task.image is None:
             return images
         x, kind = tf.cast(images, tf.float32), self.config.normalize
-        scale, shift = scale_and_shift(kind, self.task.image.pixel_max, self.input_shape[-1])
+        scale, shift = scale_and_shift(kind, self.task)
         if scale is not None:
             x = x * scale if shift is None else x * scale - shift
         elif kind == "standardize":
@@ -67,10 +65,8 @@ class Network:
 
     def logits(self, inputs: Any, training: bool) -> Any:
         """Return logits, or a regression's values, in float32."""
-        task, x = self.task, self.normalise(inputs)
-        outputs = tf.cast(
-            main_output(self.model(custom_model.shaped_for(self.model, x), training=training), tf.Tensor), tf.float32
-        )
+        task, x = self.task, custom_model.shaped_for(self.model, self.normalise(inputs))
+        outputs = tf.cast(main_output(self.model(x, training=training), tf.Tensor), tf.float32)
         outputs = outputs[:, None] if outputs.shape.rank == 1 else outputs
         if self.config.outputs == "probabilities":
             yes, no = (tf.math.log(tf.maximum(chance, SMALLEST_PROBABILITY)) for chance in (outputs, 1 - outputs))
@@ -162,12 +158,11 @@ def without_xla_if_need_be(network: Network, replicas: Replicas, asked: bool, ch
     config = network.config
     if not config.xla or models.parse(config.model).layered:
         return network
-    spec = network.batch_specs()[0]
     found: list[str | None] = []
 
     def try_first_replica() -> None:  # outside a replica, a layer's update would touch every device's copy
         if not found:
-            found.append(xla_obstacle(network.model, lambda images: network.logits(images, training=True), spec))
+            found.append(_xla_obstacle(network))
 
     replicas.strategy.run(try_first_replica)
     if (obstacle := found[0]) is None:
@@ -176,6 +171,24 @@ def without_xla_if_need_be(network: Network, replicas: Replicas, asked: bool, ch
         raise UsageError(f"XLA cannot compile the model, because of {obstacle}. Use --no-xla.")
     channel.warn("xla-off", f"XLA is off: it cannot compile the model, because of {obstacle}.")
     return replace(network, config=replace(config, xla=False))
+
+
+def _xla_obstacle(network: Network) -> str | None:
+    """Name what keeps XLA from compiling the model's backward pass, or return None. Nothing is run."""
+    model, spec = network.model, network.batch_specs()[0]
+    if layers := [layer for layer in model._flatten_layers(include_self=False) if not layer.supports_jit]:
+        return f"its layer {layers[-1].name} ({type(layers[-1]).__name__})"
+
+    def backward(inputs: Any) -> Any:
+        with tf.GradientTape() as tape:
+            outputs = network.logits(inputs, training=True)
+        return outputs, tape.gradient(outputs, model.trainable_variables)
+
+    try:
+        tf.function(backward, jit_compile=True).experimental_get_compiler_ir(tf.zeros(spec.shape, spec.dtype))("hlo")
+    except (ValueError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+        return f"one of its operations ({' '.join(str(error).split())[:300]})"
+    return None
 
 
 def _seed_replicas(model: keras.Model, seed: int, replicas: Replicas) -> None:

@@ -1,7 +1,5 @@
 """Read and write a model's variables as named arrays, for one replica or for each."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -55,16 +53,3 @@ def write_each(variables: dict[str, Any], arrays: Arrays, replicas: Replicas) ->
     for name, variable in variables.items():
         for replica, copy in enumerate(replicas.local(variable.value), start=replicas.first):
             copy.assign(arrays[name][replica])
-
-
-@contextmanager
-def averaged_statistics(model: Any, replicas: Replicas) -> Iterator[None]:
-    """Within, every replica holds the mean of the batch-norm statistics; afterwards, each has its own again."""
-    statistics = [variable for variable in model.non_trainable_weights if variable.dtype == "float32"]
-    variables = named(statistics if replicas.count > 1 else [])
-    own = read_each(variables, replicas)
-    write(variables, {name: copies.mean(axis=0, dtype=np.float64).astype(np.float32) for name, copies in own.items()})
-    try:
-        yield
-    finally:
-        write_each(variables, own, replicas)

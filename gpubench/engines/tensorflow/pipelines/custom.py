@@ -28,7 +28,7 @@ def _open(pipeline: CustomPipeline, split: str, seed: int) -> Any:
     if dataset is None:
         return None
     if not isinstance(dataset, tf.data.Dataset):
-        raise wrong_type_error("tensorflow", pipeline.name, dataset, "tf.data.Dataset, as from_generator makes")
+        raise wrong_type_error(pipeline.name, dataset, "tf.data.Dataset, as from_generator makes")
     pipeline.pair(dataset.element_spec)
     return dataset
 
@@ -75,9 +75,8 @@ def endless(pipeline: CustomPipeline, network: Network, replicas: Replicas, chan
     if replicas.workers == 1 or pipeline.is_shorter(replicas, _length(dataset)):
         return batches
     peeked = list(_as_arrays(dataset.take(pipeline.peeked_batches)))
-    return (
-        batches.shard(replicas.workers, replicas.worker_index) if is_unsharded(replicas, peeked, channel) else batches
-    )
+    unsharded = is_unsharded(replicas, peeked, channel)
+    return batches.shard(replicas.workers, replicas.worker_index) if unsharded else batches
 
 
 def _fit(task: Task, columns: Any) -> Any:

@@ -11,7 +11,6 @@ import tensorflow as tf
 from gpubench.config import RunConfig
 from gpubench.engines.tensorflow.model.network import Network
 from gpubench.engines.tensorflow.pipelines import custom, indexed, tfrecord
-from gpubench.engines.tensorflow.pipelines.shards import record_files
 from gpubench.engines.tensorflow.strategy import Replicas
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
 from gpubench.worker.batches.selection import Selection, Shuffled
@@ -22,9 +21,8 @@ DEVICE_BUFFER = 2  # batches that wait on each GPU, so that the next is copied w
 
 
 class Feed:
-    """A trainer's input. By default it reads from an iterator over `batches`."""
+    """A trainer's input. By default it reads from the iterator `source`."""
 
-    batches: Any
     source: Any = None  # passed into the graph, so that it can change without a new trace
     buffered_steps = 0  # after a pause, this many steps come from a full buffer and must go untimed
     chunk_steps = 1  # steps whose input is made at once
@@ -35,10 +33,6 @@ class Feed:
     def next(self, source: Any) -> Any:
         """Return each replica's next (inputs, targets), inside the graph."""
         return source.get_next()
-
-    def first_inputs(self) -> Any:
-        """Return one replica's inputs, without consuming a training batch."""
-        return next(iter(self.batches))[0]
 
 
 def training_feed(
@@ -55,7 +49,7 @@ def batches(source: Source, selection: Selection, first_step: Any, local_replica
     """Return this worker's per-replica batches, in replica order."""
     config = source.config
     if config.pipeline == "tfrecord":
-        dataset = tfrecord.batches(source, record_files(source, channel), selection, first_step)
+        dataset = tfrecord.batches(source, selection, first_step, channel)
     else:
         pipeline = {"packed": indexed.packed, "tfdata": indexed.tfdata, "python": indexed.python}[config.pipeline]
         dataset = pipeline(source, selection, first_step)
@@ -99,11 +93,11 @@ class DataFeed(Feed):
         selection = source.training_order(replicas.workers, replicas.worker_index)
         with tf.device("CPU:0"):
             self._first_step = tf.Variable(0, dtype=tf.int64, trainable=False)
-            self.batches = batches(source, selection, self._first_step, local, channel)
-        self._dataset = prefetched_to_devices(self.batches, replicas)
+            on_host = batches(source, selection, self._first_step, local, channel)
+        self._dataset = prefetched_to_devices(on_host, replicas)
         self._streams = config.pipeline == "tfrecord"
         in_flight = -(-config.parallel_calls // (config.batch_size * local))
-        on_devices = 0 if self._dataset is self.batches else 2 * DEVICE_BUFFER + 1
+        on_devices = 0 if self._dataset is on_host else 2 * DEVICE_BUFFER + 1
         self.buffered_steps = config.prefetch + in_flight + on_devices if self._streams else 0
         # --input-delay applies to each batch, so with it the batches of a chunk are not ready together.
         self.chunk_steps = 1 if config.input_delay else source.steps_per_chunk
@@ -120,8 +114,8 @@ class CustomFeed(Feed):
 
     def __init__(self, pipeline: CustomPipeline, network: Network, replicas: Replicas, channel: Channel) -> None:
         with tf.device("CPU:0"):
-            self.batches = custom.endless(pipeline, network, replicas, channel)
-        self.source = iter(prefetched_to_devices(self.batches, replicas))
+            on_host = custom.endless(pipeline, network, replicas, channel)
+        self.source = iter(prefetched_to_devices(on_host, replicas))
         self.buffered_steps = -(-custom.ASSUMED_BUFFER // (replicas.local_count * network.config.accumulate))
         self.buffered_steps += 2 * DEVICE_BUFFER + 1 if replicas.on_gpu or replicas.count > 1 else 0
 
@@ -135,14 +129,9 @@ class ChunkFeed(Feed):
     @staticmethod
     def suits(source: Source, replicas: Replicas) -> bool:
         """Return whether this feed can be used. On a GPU it cannot: indexing on the device would stall the step."""
-        config = source.config
-        if config.pipeline != "packed" or config.input_delay or replicas.on_gpu or replicas.count > 1:
-            return False
-        return (
-            (source.steps_per_chunk > 1 or config.xla)
-            and source.cut_shape == source.fed.shape
-            and config.accumulate == 1
-        )
+        config, lone_cpu = source.config, replicas.count == 1 and not replicas.on_gpu
+        is_ready = config.pipeline == "packed" and source.cut_shape == source.fed.shape and not config.input_delay
+        return lone_cpu and is_ready and config.accumulate == 1 and (source.steps_per_chunk > 1 or config.xla)
 
     def __init__(self, source: Source) -> None:
         config, self.chunk_steps = source.config, source.steps_per_chunk
@@ -185,9 +174,6 @@ class ChunkFeed(Feed):
         # A loop that runs at most once: the single-threaded executor would hand a `tf.cond` to another thread.
         return tf.while_loop(lambda used: used >= self.chunk_steps, refill, [self._used.read_value()])[0]
 
-    def first_inputs(self) -> Any:
-        return next(iter(self._chunks))[0][0]
-
 
 class SyntheticFeed(Feed):
     """One random batch for each replica, in a variable on its device: nothing is read or copied."""
@@ -211,9 +197,6 @@ class SyntheticFeed(Feed):
     def take_batches(self, source: Any, max_steps: Any) -> tuple[Any, Any, Any]:
         """Return two copies of the batch. Steps alternate between them, so XLA cannot hoist work out of its loop."""
         return [tf.stack([part, part]) for whole in self._batch for part in self._replicas.local(whole)], 0, max_steps
-
-    def first_inputs(self) -> Any:
-        return self._replicas.local(self._batch[0])[0]
 
 
 HeldFeed = ChunkFeed | SyntheticFeed  # their batches lie in tensors, so XLA can take many steps in one call

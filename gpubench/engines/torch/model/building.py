@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from msgspec import structs
 from torch import nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from gpubench import models
 from gpubench.analysis.estimate.trace import StepTrace
@@ -19,15 +18,12 @@ from gpubench.engines.torch.model.dry_run import trace_step, unpacked_sequences
 from gpubench.engines.torch.model.layers import torch_module
 from gpubench.engines.torch.model.llama import Llama, rotary_tables
 from gpubench.engines.torch.model.network import Network
-from gpubench.engines.torch.model.sources import read_module
 from gpubench.engines.torch.model.weights import Weight
 from gpubench.engines.torch.replicas import Replicas
 from gpubench.errors import UsageError
 from gpubench.protocol import Job
 from gpubench.result import Devices
 from gpubench.worker.channel import Channel
-from gpubench.worker.custom_model import custom_loss
-from gpubench.worker.engine_api import NotCounted
 
 
 def build_module(job: Job, replicas: Replicas, channel: Channel) -> tuple[nn.Module, Task]:
@@ -48,29 +44,16 @@ def build_module(job: Job, replicas: Replicas, channel: Channel) -> tuple[nn.Mod
 def traced(job: Job, task: Task | None = None) -> StepTrace:
     """Trace a training step, on a fresh model without weights. `task` is the job's, as a model has completed it."""
     config, source = replace(job.config, compile=False, weights="none"), models.parse(job.config.model)
-    is_one_graph = job.config.compile and not source.runs_by_blocks(config)
-    job = structs.replace(job, config=config, task=task or job.task, devices=Devices(kind="cpu", name=""))
-    task = job.task
+    task, is_one_graph = task or job.task, job.config.compile and not source.runs_by_blocks(config)
+    job = structs.replace(job, config=config, task=task, devices=Devices(kind="cpu", name=""))
     if source.family or source.kind == "hf":
-        assert task.inputs is not None
         with torch.device("meta"):
-            module = read_module(config, task.inputs.shape, 0) if source.kind == "hf" else _built_in(job)
+            module = _built_in(job) if source.family else custom_model.read_module(config, (), 0)
     else:  # only a trial with real values tells what it takes and returns
         module, task = custom_model.load(job, torch.device("cpu"), lambda code, message: None)
     found = _apply_flags(module, config, task)
-    network = Network(
-        module, config, task, built_in=source.family is not None, custom_loss=custom_loss(config, "outputs")
-    )
-    try:
-        with nullcontext() if is_one_graph else unpacked_sequences():
-            return trace_step(network, found)
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
-        raise NotCounted(
-            f"what it computes depends on its tensors' values ({str(error).splitlines()[0][:100]})"
-        ) from error
-    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-        reason = (str(error) or type(error).__name__).splitlines()[0][:200].rstrip(".")
-        raise NotCounted(f"it fails on tensors without values: {reason}") from error
+    with nullcontext() if is_one_graph else unpacked_sequences():
+        return trace_step(Network(module, config, task), found)
 
 
 def _apply_flags(module: nn.Module, config: RunConfig, task: Task) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Run a training step on fake tensors, which have shapes and no values, and record its operations and its memory."""
 
+import functools
 import sys
 import weakref
 from collections import Counter
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpubench.analysis.estimate.trace import StepTrace
-from gpubench.engines.torch.model.flops import operation_work, unfused
+from gpubench.engines.torch.model.flops import operation_multiply_adds, unfused
 from gpubench.engines.torch.model.network import Network
 from gpubench.worker.engine_api import NotCounted
 
@@ -30,7 +31,7 @@ def trace_step(network: Network, blocks: list[nn.Module]) -> StepTrace:
     assert task.inputs is not None
     if any(isinstance(module, nn.RNNBase) for module in network.modules()):
         raise NotCounted("a GPU runs its recurrent layers in kernels that a trace cannot see")
-    with FakeTensorMode(allow_non_fake_inputs=True), unfused(network):
+    with _needing_no_values(), FakeTensorMode(allow_non_fake_inputs=True), unfused(network):
         _make_fake(network)
         weights = list(network.parameters())
         with _as_on_a_gpu(), _Recorder(weights, config.precision) as recorder:
@@ -55,6 +56,15 @@ def trace_step(network: Network, blocks: list[nn.Module]) -> StepTrace:
     )
 
 
+@contextmanager
+def _needing_no_values() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(".")
+        raise NotCounted(f"it cannot run without its tensors' values ({reason})") from error
+
+
 def unpacked_sequences() -> AbstractContextManager[Any]:
     """Without values, transformers takes sequences for packed, and gives up the causal kernel for a mask."""
     masking, name = sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"
@@ -63,17 +73,16 @@ def unpacked_sequences() -> AbstractContextManager[Any]:
 
 def _make_fake(model: nn.Module) -> None:
     """Replace each weight and buffer by a fake one on the CPU. Tied weights stay tied."""
-    made: dict[int, Tensor] = {}
+
+    @functools.cache
+    def fake(tensor: Tensor) -> Tensor:
+        made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        return nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
+
     for module in model.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in list(tensors.items()):
-                if tensor is not None and id(tensor) not in made:
-                    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    made[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_weight else fake
-                    made[-id(tensor)] = tensor  # kept alive, so that its id is not used again
-                if tensor is not None:
-                    setattr(module, name, made[id(tensor)])
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None:
+                setattr(module, name, fake(tensor))
 
 
 @contextmanager
@@ -115,9 +124,10 @@ class _Recorder(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         if not outputs or operation.is_view or name == "_unsafe_view":
             return result
-        if (work := operation_work(operation, args, result)) is None:
+        if (multiply_adds := operation_multiply_adds(operation, args, result)) is None:
             raise NotCounted(f"the arithmetic of {name} is unknown")
-        kind, multiply_adds = work
+        kind = next((kind for kind in ("attention", "convolution") if kind in name), "product")
+        kind = kind if multiply_adds else "other"
         if kind == "attention" and any(arg is True for arg in args):  # causal: the kernel skips the masked half
             multiply_adds //= 2
         if not name.startswith(("empty", "new_empty")):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpubench.engines.torch.model.trial import unchanged
+from gpubench.engines.torch.random_state import unchanged
 from gpubench.worker.engine_api import NotCounted
 
 _PASSES_IF_RANDOM = 16
@@ -92,23 +92,15 @@ class _Counter(TorchDispatchMode):
         self.tossed_a_coin |= drawn and result.ndim < 2
         if self.backward and torch.is_grad_enabled():  # only a checkpoint's second forward pass records gradients
             return result
-        if (count := _count(operation, args, result)) is None:
+        if (count := operation_multiply_adds(operation, args, result)) is None:
             self.unknown.add(operation.name().partition(".")[0])
         else:
             self.counts[self.backward] += count
         return result
 
 
-def operation_work(operation: Any, args: Any, result: Any) -> tuple[str, int] | None:
-    """Return an operation's kind and its multiply-adds, or None if it does arithmetic that is unknown."""
-    if (count := _count(operation, args, result)) is None:
-        return None
-    name = operation.overloadpacket.__name__
-    kind = next((kind for kind in ("attention", "convolution") if kind in name), "product")
-    return kind if count else "other", count
-
-
-def _count(operation: Any, args: Any, result: Any) -> int | None:
+def operation_multiply_adds(operation: Any, args: Any, result: Any) -> int | None:
+    """Return an operation's multiply-adds, or None if it does arithmetic that is unknown."""
     name, tensors = operation.overloadpacket.__name__, [arg for arg in args if isinstance(arg, Tensor)]
     if operation.namespace not in _OWN_NAMESPACES:
         return None

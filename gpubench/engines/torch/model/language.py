@@ -14,11 +14,9 @@ CHUNK_LOGITS = 2**27  # half a gigabyte in float32
 
 def tied_head(features: Tensor, table: Tensor) -> Tensor:
     """Return the logits for the rows of the embedding table; on a GPU, padded."""
-    return (
-        padded_logits(features, table)
-        if features.is_cuda and len(table) % ALIGNMENT
-        else functional.linear(features, table)
-    )
+    if features.is_cuda and len(table) % ALIGNMENT:
+        return padded_logits(features, table)
+    return functional.linear(features, table)
 
 
 def padded_logits(features: Tensor, table: Tensor) -> Tensor:

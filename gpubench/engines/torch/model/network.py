@@ -1,8 +1,6 @@
 """A PyTorch model with its preprocessing and its loss."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +11,7 @@ from gpubench.config import RunConfig
 from gpubench.dataset_info import IGNORED, Task
 from gpubench.engines.torch.model.language import token_losses
 from gpubench.models.pixels import SMALLEST_PROBABILITY, scale_and_shift
-from gpubench.worker.model_outputs import main_output
+from gpubench.worker.custom_model import custom_loss, main_output
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -21,24 +19,21 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 class Network(nn.Module):
     """Called with a batch, it returns the mean loss: the unit that is compiled, and whose gradients are summed."""
 
-    def __init__(
-        self, model: nn.Module, config: RunConfig, task: Task, *, built_in: bool, custom_loss: Callable[..., Any] | None
-    ) -> None:
+    def __init__(self, model: nn.Module, config: RunConfig, task: Task) -> None:
         super().__init__()
         assert task.inputs is not None
-        self.model, self.config, self.task, self.built_in, self.custom_loss = model, config, task, built_in, custom_loss
-        self.by_blocks = models.parse(config.model).runs_by_blocks(config)  # then its blocks are compiled, and its loss
-        self._cross_entropy = (
-            torch.compile(token_losses, dynamic=False) if config.compile and self.by_blocks else token_losses
-        )
+        source = models.parse(config.model)
+        self.model, self.config, self.task, self.built_in = model, config, task, source.family is not None
+        self.custom_loss = custom_loss(config, "outputs")
+        self.by_blocks = source.runs_by_blocks(config)
+        compiles_loss = config.compile and self.by_blocks  # else the whole network is compiled, or nothing
+        self._cross_entropy = torch.compile(token_losses, dynamic=False) if compiles_loss else token_losses
         self._channels = task.inputs.shape[-1]
         # A built-in model takes any three-dimensional example as an image; a custom one takes other arrays as they are.
-        self._is_image = task.image is not None or (built_in and len(task.inputs.shape) == 3)
-        self._to_float = task.image is not None or (built_in and task.kind != "language")
+        self._is_image = task.image is not None or (self.built_in and len(task.inputs.shape) == 3)
+        self._to_float = task.image is not None or (self.built_in and task.kind != "language")
         self._format = torch.channels_last if config.data_format == "channels_last" else torch.contiguous_format
-        factors = (
-            scale_and_shift(config.normalize, task.image.pixel_max, self._channels) if task.image else (None, None)
-        )
+        factors = scale_and_shift(config.normalize, task)
         for name, values in zip(("scale", "shift"), factors, strict=True):
             by_channel = None if values is None else torch.tensor(values).view((-1, 1, 1) if values.ndim else ())
             self.register_buffer(name, by_channel, persistent=False)
@@ -53,10 +48,10 @@ class Network(nn.Module):
         if (scale := self.scale) is not None:
             return pixels.mul_(scale) if self.shift is None else pixels.mul_(scale).sub_(self.shift)
         if self.task.image and self.config.normalize == "standardize":
-            return self._standardise_bytes(pixels) if x.dtype == torch.uint8 else _standardise(pixels, x[0].numel())
+            return self._standardised(pixels)
         return pixels
 
-    def _standardise_bytes(self, pixels: Tensor) -> Tensor:
+    def _standardised(self, pixels: Tensor) -> Tensor:
         """Standardise in one kernel. Whole numbers need no floor on the variance: any that vary at all reach it."""
         if self._format != torch.channels_last:
             return functional.layer_norm(pixels, pixels.shape[1:], eps=1e-10)
@@ -75,12 +70,8 @@ class Network(nn.Module):
             return outputs[..., : self.task.outputs] if outputs.ndim == 3 else outputs  # less a padded vocabulary
         task, outputs = self.task, outputs[:, None] if outputs.ndim == 1 else outputs
         if self.config.outputs == "probabilities":
-            positive = outputs.clamp(min=SMALLEST_PROBABILITY).log()
-            outputs = (
-                positive - (1 - outputs).clamp(min=SMALLEST_PROBABILITY).log()
-                if task.multi_label or task.one_logit
-                else positive
-            )
+            is_sigmoid = task.multi_label or task.one_logit
+            outputs = _log(outputs) - _log(1 - outputs) if is_sigmoid else _log(outputs)
         return functional.pad(outputs, (1, 0)) if task.one_logit else outputs  # softmax(0, z) is the sigmoid of z
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -113,8 +104,5 @@ class Network(nn.Module):
         return self._token_losses(inputs, targets).sum(1) / (targets != IGNORED).sum(1).clamp(min=1)
 
 
-def _standardise(pixels: Tensor, given_values: int) -> Tensor:
-    """Give each image mean 0 and deviation 1, in place. A floor on the variance keeps a flat one finite."""
-    pixels.sub_(pixels.mean((1, 2, 3), keepdim=True))
-    variance = pixels.square().mean((1, 2, 3), keepdim=True)  # on a CPU, quicker than `torch.var_mean`
-    return pixels.mul_(variance.clamp(min=1 / given_values).rsqrt())
+def _log(chances: Tensor) -> Tensor:
+    return chances.clamp(min=SMALLEST_PROBABILITY).log()

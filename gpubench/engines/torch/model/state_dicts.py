@@ -65,19 +65,13 @@ def for_llama(model: Llama, path: Path, name: str) -> Arrays:
         del arrays["lm_head.weight"]
     if (file := path.with_name("config.json")).is_file():
         declared = json.loads(file.read_bytes())
-        rope = {
-            "rope_theta": declared.get("rope_theta"),
-            **(declared.get("rope_parameters") or declared.get("rope_scaling") or {}),
-        }
+        rope = declared | (declared.get("rope_parameters") or declared.get("rope_scaling") or {})
         found = {"heads": declared.get("num_attention_heads"), "epsilon": declared.get("rms_norm_eps")}
-        found |= {"rotary base": rope["rope_theta"], "rotary scaling": rope.get("factor", 1)}
+        found |= {"rotary base": rope.get("rope_theta"), "rotary scaling": rope.get("factor", 1)}
         own = dict(zip(found, (shape.heads, NORM_EPSILON, shape.rope_base, shape.rope_factor), strict=True))
-        if differing := [
-            f"{key} {found[key]}, not {own[key]:g}" for key in found if found[key] not in (None, own[key])
-        ]:
-            raise UsageError(
-                f"The weights in {path} are not for {name}: they have {'; '.join(differing)}. Use --model hf:NAME."
-            )
+        if found := {key: value for key, value in found.items() if value not in (None, own[key])}:
+            differing = "; ".join(f"{key} {value}, not {own[key]:g}" for key, value in found.items())
+            raise UsageError(f"The weights in {path} are not for {name}: they have {differing}. Use --model hf:NAME.")
     return arrays
 
 
