@@ -141,22 +141,28 @@ def test_another_table_or_scheme_reuses_the_pack(folder, load, decoded):
     assert sizes(official) == [16, 2, 2]
 
 
-def test_a_changed_image_is_packed_again_and_the_old_pack_goes(folder, load, tmp_path):
+@pytest.mark.parametrize(("free_bytes", "decodes"), [(10**9, 1), (1_450_000, 20)])
+def test_a_changed_image_is_packed_again_and_the_old_pack_goes(
+    folder, load, tmp_path, decoded, monkeypatch, free_bytes, decodes
+):
     first = load(folder)
+    usage = shutil.disk_usage(folder)._replace(free=free_bytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     Image.new("L", (5, 9), 200).save(images(folder)[0])
     second = load(folder)
     assert_packed(second, folder)
-    assert second.fingerprint != first.fingerprint
+    assert second.fingerprint != first.fingerprint and len(decoded) == 20 + decodes
     assert list(tmp_path.glob("cache/packs/chestxray-*-images-*")) == [Path(second.pack).parent]
 
 
-def test_a_loose_image_replaces_its_archived_copy(folder, load, tmp_path):
+def test_a_loose_image_replaces_its_archived_copy_and_nothing_else_is_decoded(folder, load, tmp_path, decoded):
     other = shutil.copytree(folder, tmp_path / "other")
     as_archives(other)
     load(other)
     Image.new("L", (5, 9), 200).save(images(folder)[0])
     shutil.copy(images(folder)[0], other / "images")
     assert_packed(load(other), folder)
+    assert len(decoded) == 21
 
 
 def test_a_pack_that_was_cut_is_made_again(folder, load):
@@ -205,6 +211,14 @@ def test_a_damaged_image_is_named_or_else_skipped_and_counted(folder, load, arch
             load(folder)
         dataset = load(folder, skip_damaged=True)
         assert (sizes(dataset), dataset.skipped_damaged) == ([13, 2, 4], 1)
+
+
+def test_skipped_images_are_counted_and_not_their_copies(folder, load):
+    os.truncate(images(folder)[3], 60)
+    shutil.copytree(folder / "images", folder / "again")
+    os.truncate(images(folder)[4], 60)
+    dataset = load(folder, skip_damaged=True)
+    assert (sum(sizes(dataset)), dataset.skipped_damaged) == (19, 1)
 
 
 def test_a_cut_archive_is_named(folder, load):

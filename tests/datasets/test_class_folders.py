@@ -270,3 +270,27 @@ print(*datasets.spec("folder").open(DataRequest(root / "cache", root / "data")).
 """
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=False)
     assert done.stdout == "cat dog\n", done.stderr
+
+
+def test_only_a_changed_image_is_checked_again(data, tmp_path):
+    (data / "train/cat/odd.bmp").write_bytes(noise(1, "BMP"))
+    open_set("folder", data, tmp_path)
+    (first_scan,) = tmp_path.glob("cache/packs/folder-scan-*")
+    (data / "train/dog/1.jpg").write_bytes(noise("other"))
+    checked = []
+    dataset = open_set("folder", data, tmp_path, progress=lambda *event: checked.append(event))
+    assert len(checked) == 1 and dataset.fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint
+    shutil.rmtree(first_scan)
+    assert all(Path(file).exists() for file in read_index(dataset.splits["train"])["files"])
+
+
+def test_a_folder_that_cannot_be_entered_is_named(data, tmp_path, monkeypatch):
+    def is_dir(path):
+        if path.parent == data / "val":
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    real = Path.is_dir
+    monkeypatch.setattr(Path, "is_dir", is_dir)
+    with pytest.raises(DataError, match=r"Cannot read .*val/cat: Permission denied"):
+        open_set("folder", data, tmp_path)

@@ -164,7 +164,9 @@ def test_a_training_record_that_is_also_scored_is_skipped(tmp_path):
     assert (dataset.splits["test"].examples, dataset.skipped_damaged) == (4, 0)
 
 
-def test_a_changed_shard_is_checked_again(data, tmp_path):
+def test_only_a_changed_shard_is_checked_again(data, tmp_path):
     open_set("folder", data, tmp_path)
     (data / SECOND).write_bytes(framed(example(noise("other"), 1)))
-    assert open_set("folder", data, tmp_path).fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint
+    totals = set()
+    dataset = open_set("folder", data, tmp_path, progress=lambda _, done, total, unit: totals.add(total))
+    assert totals == {1} and dataset.fingerprint == open_set("folder", data, tmp_path / "fresh").fingerprint

@@ -111,9 +111,10 @@ def _open(request: DataRequest) -> Dataset:
 def _index(folder: Path, pack: Path, labels: packing.ReadLabels, lists: list[Path], request: DataRequest) -> Dataset:
     listed, entries = labels(), sorted(packing.read_journal(pack), key=lambda entry: entry.origin)
     keys = set(listed.keys)
-    problems = [entry.problem for entry in entries if entry.problem and entry.key in keys]
-    notes = damage_notes(problems, request)
     images = _by_key(entry for entry in entries if not entry.problem and entry.key in keys)
+    at_risk = keys - set(images) if request.skip_damaged else keys  # an image with a sound copy is not left out
+    problems = list({entry.key: entry.problem for entry in entries if entry.problem and entry.key in at_risk}.values())
+    notes = damage_notes(problems, request)
     if not images:
         raise DataError(
             f"No image that the label table lists, such as {listed.names[0]}, can be used: {len(problems):,} of the "

@@ -10,6 +10,7 @@ from gpubench.datasets.image_folders.class_folders import open_class_folders
 from gpubench.datasets.image_folders.indexing import ImageSet
 from gpubench.datasets.image_folders.shards import open_shards
 from gpubench.datasets.locate import candidate_folders, custom_path, missing, subfolders
+from gpubench.errors import DataError
 from gpubench.storage.cache.archives import unpack
 from gpubench.storage.cache.packs import cached_folder, stamp
 
@@ -18,9 +19,12 @@ def open_image_set(facts: ImageSet, request: DataRequest) -> Dataset:
     """Open the first of the likely folders that holds shards or class folders."""
     if facts.classes is None:
         custom_path(request, facts.name, "a folder with a folder of images for each class")
-    for root in _roots(facts, request):
-        if dataset := open_shards(facts, request, root) or open_class_folders(facts, request, root):
-            return dataset
+    try:
+        for root in _roots(facts, request):
+            if dataset := open_shards(facts, request, root) or open_class_folders(facts, request, root):
+                return dataset
+    except OSError as error:  # such as a folder that may be listed, but not entered
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
     layout = "train/CLASS/ and val/CLASS/ folders" if facts.classes else "a folder of images for each class"
     wanted = [layout, "plain TFRecord shards named train-* and validation-*", *facts.archives[:1]]
     raise missing(request, facts.name, ", or ".join(wanted), downloadable=bool(facts.archives))

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import re
+import shutil
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,9 +22,9 @@ from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.images import JPEG_MAGIC, PNG_MAGIC, DamageError, open_image
 from gpubench.datasets.formats.tfrecords import parse_example, read_records
 from gpubench.datasets.locate import as_text
-from gpubench.storage.atomic import replacing, write_bytes
+from gpubench.storage.atomic import make_folder, replacing, write_bytes
 from gpubench.storage.cache.archives import reading
-from gpubench.storage.cache.packs import cached_dataset, cached_folder, stamp
+from gpubench.storage.cache.packs import cached_dataset, cached_folder, newest_pack, stamp
 from gpubench.system.machine import usable_cores
 
 MAX_FILE_BYTES = 500 * 10**6  # a file is held in memory
@@ -61,26 +62,47 @@ def open_checked(
     """Check the images, or `shards`, and return the data set that `build(folder, findings)` makes of them.
 
     The findings are cached on their own, so that another split, or other `choices` of the reader's, decode nothing.
+    After a change, only the new and changed files are checked.
     """
     paths = sorted(paths, key=str)  # as in the stamp, so that another order of the same files finds the same scan
     closed = {path for path in paths if not os.access(path, os.R_OK)}
     version = stamp((path for path in paths if path not in closed), _FORMAT, shards, sorted(closed))
 
     def scan(folder: Path) -> None:
-        unit, found = "shards" if shards else "images", []
-        check_file = partial(_check_file, copies=folder / "converted")
-        for checks in map(_check_shard, paths) if shards else on_all_cores(check_file, paths):
-            found.append(checks)
-            request.progress(f"Checking {unit}", len(found), len(paths), unit)
-        write_bytes(folder / _SCAN_FILE, msgspec.json.encode(found))
+        stamps = {path: None if path in closed else stamp([path]) for path in paths}
+        # Named after the files' folder, so that the last scan of these files is found among those of other data.
+        stamps_file = f"sources-{stamp([], _FORMAT, shards, os.path.commonpath([paths[0], paths[-1]]))}.json"
+        copies, unit = folder / "converted", "shards" if shards else "images"
+        last = newest_pack(request.cache_dir, f"{name}-scan", stamps_file)
+        found = _unchanged(last / stamps_file, stamps, copies) if last else {}
+        fresh = [path for path in paths if path not in found]
+        checked = map(_check_shard, fresh) if shards else on_all_cores(partial(_check_file, copies=copies), fresh)
+        for place, checks in enumerate(checked):
+            found[fresh[place]] = checks
+            request.progress(f"Checking {unit}", place + 1, len(fresh), unit)
+        write_bytes(folder / stamps_file, msgspec.json.encode([stamps[path] for path in paths]))
+        write_bytes(folder / _SCAN_FILE, msgspec.json.encode([found[path] for path in paths]))
 
     def index(folder: Path) -> Dataset:
-        found = msgspec.json.decode((scanned / _SCAN_FILE).read_bytes(), type=list[list[Checked]])
-        return build(folder, dict(zip(paths, found, strict=True)))
+        return build(folder, dict(zip(paths, _read_scan(scanned), strict=True)))
 
     scanned = cached_folder(request.cache_dir, f"{name}-scan", version, scan, request.progress)
     key = stamp([], version, choices, request.split_seed, request.holdout, request.label_base, request.skip_damaged)
     return cached_dataset(request.cache_dir, name, key, index, request.progress)
+
+
+def _read_scan(folder: Path) -> list[list[Checked]]:
+    return msgspec.json.decode((folder / _SCAN_FILE).read_bytes(), type=list[list[Checked]])
+
+
+def _unchanged(stamps_file: Path, stamps: dict[Path, str | None], copies: Path) -> Findings:
+    """Return an earlier scan's findings for the files that still have the stamps that it recorded."""
+    known = dict(zip(msgspec.json.decode(stamps_file.read_bytes()), _read_scan(stamps_file.parent), strict=True))
+    found = {path: known[key] for path, key in stamps.items() if key and key in known}
+    for path, (check, *_) in found.items():
+        if check.copy:  # copied here, so that the earlier scan may be deleted
+            found[path] = [Checked(check.digest, copy=str(shutil.copy(check.copy, make_folder(copies))))]
+    return found
 
 
 def on_all_cores(function: Callable[[Item], Found], items: Iterable[Item]) -> Iterator[Found]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from PIL import Image
@@ -26,7 +27,7 @@ from gpubench.errors import GpubenchError
 from gpubench.storage.arrays import write_header
 from gpubench.storage.atomic import write_bytes
 from gpubench.storage.cache.archives import members
-from gpubench.storage.cache.packs import cached_folder, stamp
+from gpubench.storage.cache.packs import cached_folder, newest_pack, stamp
 from gpubench.storage.locks_and_space import require_space, sole_writer
 from gpubench.storage.progress import Progress
 
@@ -36,6 +37,7 @@ SIDE = 264
 ROW_BYTES = SIDE * SIDE
 PIXELS_FILE = "images.npy"
 JOURNAL_FILE = "images.jsonl"
+_STAMPS_FILE = "sources.json"  # the stamp of each loose file and archive, from before it was read
 _HEADER_BYTES = 128  # of the .npy file, however many rows it has
 _ARCHIVED_IMAGE_BYTES = 400_000  # NIH's average, used to estimate the pack's size
 MAX_DEPTH = 4  # Kaggle's deepest is sample/sample/images
@@ -97,28 +99,56 @@ def _is_image(name: str) -> bool:
 
 
 def packed(request: DataRequest, name: str, files: list[str], archives: list[Path], labels: ReadLabels) -> Path:
-    """Return the folder of packed images. If the files have changed, delete the old pack and build another."""
+    """Return the folder of packed images. If the files have changed, build another from the old, and delete that."""
 
     def fill(folder: Path) -> None:
-        listed = set(labels().keys)  # read first, so that a bad table is refused before the long work
-        _pack(folder, files, archives, set() if request.skip_damaged else listed, request.progress)
+        needed = set(labels().keys)  # read first, so that a bad table is refused before the long work
+        stamps = {str(path): stamp([path]) for path in sources}
+        write_bytes(folder / _STAMPS_FILE, msgspec.json.encode(list(stamps.values())))
+        known = _unchanged(earlier, stamps) if earlier else {}
+        _pack(folder, files, archives, set() if request.skip_damaged else needed, known, request.progress)
 
-    version = stamp([*map(Path, files), *archives], FORMAT)
-    for old in (request.cache_dir / "packs").glob(f"{name}-*"):
-        if old.name != f"{name}-{version}":
+    def delete_others(*kept: Path | None) -> None:
+        for old in set(packs.glob(f"{name}-*")) - {packs / f"{name}-{version}", *kept}:
             with suppress(GpubenchError), sole_writer(old, request.progress):  # the cache may be read-only
                 shutil.rmtree(old, ignore_errors=True)
-    return cached_folder(request.cache_dir, name, version, fill, request.progress)
+
+    sources, packs = [*map(Path, files), *archives], request.cache_dir.absolute() / "packs"
+    version, earlier = stamp(sources, FORMAT), newest_pack(request.cache_dir, name, _STAMPS_FILE)
+    # Reusing the earlier pack needs room for both packs, plus a tenth for new images.
+    if earlier and shutil.disk_usage(earlier).free < 1.1 * (earlier / PIXELS_FILE).stat().st_size:
+        earlier = None
+    delete_others(earlier)
+    folder = cached_folder(request.cache_dir, name, version, fill, request.progress)
+    delete_others()
+    return folder
 
 
-def _pack(folder: Path, files: list[str], archives: list[Path], needed: set[str], progress: Progress) -> None:
-    """Add the images that the pack in `folder` lacks, decoding them on every core.
+def _unchanged(earlier: Path, stamps: dict[str, str]) -> dict[str, np.ndarray]:
+    """Return, by origin, the earlier pack's images whose files still have the stamps that it recorded."""
+    recorded = set(msgspec.json.decode((earlier / _STAMPS_FILE).read_bytes()))
+    pixels = np.load(earlier / PIXELS_FILE, mmap_mode="r")
+    entries = (entry for entry in read_journal(earlier) if stamps.get(entry.source) in recorded)
+    return {entry.origin: pixels[entry.row] for entry in entries if entry.row is not None}
+
+
+def _pack(
+    folder: Path,
+    files: list[str],
+    archives: list[Path],
+    needed: set[str],
+    known: dict[str, np.ndarray],
+    progress: Progress,
+) -> None:
+    """Add the images that the pack in `folder` lacks, decoding on every core those that are not `known`.
 
     A damaged image raises DataError if its key is `needed`. Otherwise it is recorded in the journal.
     """
 
     def decode(item: tuple[Entry, Path | bytes]) -> tuple[Entry, bytes]:
         entry, image = item
+        if entry.origin in known:
+            return entry, known[entry.origin].tobytes()
         try:
             grey = open_image(image, entry.origin).convert("L")
         except DamageError as error:

@@ -81,6 +81,15 @@ def cached_dataset(
     return msgspec.json.decode((folder / DATASET_FILE).read_bytes(), type=Dataset)
 
 
+def newest_pack(cache_dir: Path, name: str, holding: str) -> Path | None:
+    """Return the latest intact pack, of any version, that was built under this name and has the file `holding`."""
+    with suppress(OSError):  # another process may be deleting one
+        files = (cache_dir.absolute() / "packs").glob(f"{name}-*/{holding}")
+        newest_first = sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True)
+        return next(filter(_is_intact, (file.parent for file in newest_first)), None)
+    return None
+
+
 def _discard_if_finished(folder: Path) -> None:
     """Delete a finished pack. It is renamed first, or a half-deleted one would look like an interrupted build."""
     discarded = folder.with_name(f".{folder.name}.discarded")
