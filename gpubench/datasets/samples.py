@@ -1,6 +1,6 @@
 """Choose a few training images from across the classes, with their labels, for the sample sheet."""
 
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ CaptionedImage = tuple[Image.Image, list[str]]  # an image and the names of its 
 
 
 def samples(dataset: Dataset, pixel_max: int) -> list[CaptionedImage]:
-    """Return up to SAMPLES images, evenly spaced through the training part, each with its class names."""
+    """Return up to SAMPLES images, taking the classes in turn, each with its class names."""
     task = dataset.task
     if task and not dataset.has_files and not (task.image and task.inputs and task.inputs.shape[-1] in (1, 3, 4)):
         raise UsageError("--samples draws grey or colour images, and this data has none. Leave it out.")
@@ -28,8 +28,7 @@ def samples(dataset: Dataset, pixel_max: int) -> list[CaptionedImage]:
     places = ((shard.path, offset) for shard in split.shards for offset in record_offsets(shard))
     records = list(islice(places, _RECORDS_TO_CHOOSE_FROM))  # the index's first rows
     labels = index["labels"][: len(records) or None]
-    rows = np.argsort(labels, kind="stable") if labels.ndim == 1 else np.arange(len(labels))
-    for row in rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLES), dtype=int)]:
+    for row in _rows_across_classes(labels) if dataset.classes else range(min(len(labels), SAMPLES)):
         if records:
             image = _thumbnail(image_at(*records[row]), index["names"][row])
         elif dataset.pack:
@@ -46,6 +45,16 @@ def _caption(label: np.ndarray, classes: list[str]) -> list[str]:
     if not classes:
         return [f"{value:g}" for value in label.flat[:SAMPLES]]
     return [classes[n] for n in (np.flatnonzero(label) if label.ndim else [label])]
+
+
+def _rows_across_classes(labels: np.ndarray) -> list[int]:
+    """Return row numbers that cycle through the classes. In multi-label data, "no label" counts as a class."""
+    if labels.ndim == 2:
+        masks = [*labels.T, ~labels.any(axis=1)]
+    else:
+        masks = [labels == label for label in np.unique(labels)[:SAMPLES]]
+    turns = zip_longest(*(np.flatnonzero(mask)[:SAMPLES].tolist() for mask in masks))
+    return list(dict.fromkeys(row for row in chain.from_iterable(turns) if row is not None))[:SAMPLES]
 
 
 def _thumbnail(source: Path | bytes, name: str) -> Image.Image:

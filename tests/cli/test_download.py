@@ -130,6 +130,16 @@ def test_the_sheet_starts_with_the_first_training_image_of_the_first_class(tmp_p
         assert np.array_equal(sheet.convert("L").crop((8, 31, 136, 159)), expected)
 
 
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_samples_show_a_rare_class(tmp_path, multi_label):
+    Image.new("L", (5, 9)).save(file := tmp_path / "a.png")
+    labels = np.repeat([0, 1, 2], [500, 1, 500])
+    labels = np.eye(3, dtype=np.uint8)[labels] if multi_label else labels
+    split = write_split(tmp_path, "train", labels=labels, names=range(1001), files=[file] * 1001)
+    dataset = Dataset(name="x", fingerprint="", classes=["p", "rare", "q"], splits={"train": split})
+    assert ["rare"] in [names for _, names in samples(dataset, 255)]
+
+
 def test_samples_of_files_carry_every_label(tmp_path):
     files = [tmp_path / f"{shade}.png" for shade in range(3)]
     for shade, file in enumerate(files):
@@ -180,4 +190,4 @@ def test_custom_data_credits_nobody(tmp_path):
     (text := tmp_path / "a.txt").write_text("To be, or not.\n" * 10)
     shown = download("--dataset", "text", "--data-dir", text).stdout
     assert "Fingerprint" in shown and "Credit" not in shown
-    assert json.loads(download("--dataset", "text", "--data-dir", text, "--json").stdout)["data"]["credit"] is None
+    assert json.loads(download("--dataset", "text", "--data-dir", text, "--json").stdout)["data"]["credit"] == "custom"

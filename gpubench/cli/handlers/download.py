@@ -106,7 +106,7 @@ def _prepare(name: str, request: DataRequest, samples: str | None) -> dict[str, 
         "skipped_damaged": dataset.skipped_damaged,
         "source": source and str(source),
         "prepared": str(Path(dataset.pack or next(iter(dataset.splits.values())).index).parent),
-        "credit": spec.credit,
+        "credit": spec.credit or "custom",
         "warnings": [{"code": code, "message": message} for code, message in dataset.notes.items()],
     }
     if task := dataset.task:  # the files decide it, so say how they were understood
@@ -134,7 +134,8 @@ def _print(summary: dict[str, Any]) -> None:
             rows["labels" if data.get("multi_label") else "classes"] = count(len(data["classes"]))
         else:
             rows["outputs"] = f"{count(data['outputs'])} ({data['task']})"
-        rows |= {key: data[key] for key in ("fingerprint", "source", "prepared", "credit")}
+        rows |= {key: data[key] for key in ("fingerprint", "source", "prepared")}
+        rows["credit"] = datasets.spec(data["name"]).credit or ""
     for label, value in (rows | {key: summary[key] for key in ("samples", "weights")}).items():
         if value:
             print_line(console, f"  {label.capitalize():<13}{value}")
