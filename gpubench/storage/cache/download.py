@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import chain, count
 from pathlib import Path
+from posixpath import dirname
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -60,6 +61,7 @@ def fetch(
     """
     mirrors = [_check_mirror(mirror) for mirror in mirrors]
     failures: dict[RemoteFile, list[str]] = {}
+    failed: set[str] = set()
     with writing(folder):
         if absent := [file for file in files if not (folder / file.name).exists()]:
             needed = sum(max(0, (file.size or 0) - _size_of(folder / f"{file.name}.part")) for file in absent)
@@ -67,7 +69,7 @@ def fetch(
         for file in (file for file in files if not _has_receipt(file, folder / file.name)):
             with sole_writer(folder / file.name, progress):
                 urls = _on_mirrors(mirrors, folder / file.name) or file.urls
-                if reasons := _obtain(file, urls, folder / file.name, progress):
+                if reasons := _obtain(file, urls, folder / file.name, failed, progress):
                     failures[file] = reasons
     if failures:
         raise DownloadError(_explain(failures, folder))
@@ -100,8 +102,11 @@ def _on_mirrors(mirrors: Sequence[str], path: Path) -> list[str]:
     return [base._replace(path=f"{base.path.rstrip('/')}/{tail}").geturl() for base in bases for tail in tails]
 
 
-def _obtain(file: RemoteFile, urls: Sequence[str], path: Path, progress: Progress) -> list[str]:
-    """Download or verify one file. Return why each address failed, or an empty list on success."""
+def _obtain(file: RemoteFile, urls: Sequence[str], path: Path, failed: set[str], progress: Progress) -> list[str]:
+    """Download or verify one file. Return why each address failed, or an empty list on success.
+
+    The folder of an address that fails is added to `failed`, so that later files try it last.
+    """
     reasons = []
     if path.exists():  # put there by hand, or by another process while this one waited
         if _matches(file, path, progress):
@@ -109,13 +114,14 @@ def _obtain(file: RemoteFile, urls: Sequence[str], path: Path, progress: Progres
             return []
         reasons.append(f"{path}: wrong checksum; kept as {_set_aside(path).name}")
         progress(reasons[0], 0, None, "")
-    for url in urls:
+    for url in sorted(urls, key=lambda url: dirname(url) in failed):
         progress(f"Trying {_without_secrets(url)}", 0, None, "")
         try:
             _download(file, url, path, progress)
             return []
         except SourceError as error:
             reasons.append(f"{_without_secrets(url)}: {error}")
+            failed.add(dirname(url))
     return reasons or ["no address is known"]
 
 
@@ -160,6 +166,8 @@ def _copy_once(file: RemoteFile, url: str, partial: Path, progress: Progress) ->
     first = next(chunks, b"")
     if _WEB_PAGE.match(first):  # checked before opening the partial file, to keep its contents
         raise SourceError("sent a web page, not the file")
+    if not first and not start:
+        raise SourceError("sent an empty reply")
     with partial.open("ab" if start else "wb") as saved:
         for chunk in chain([first], chunks):
             saved.write(chunk)

@@ -66,7 +66,7 @@ FAILURES = {
     "html": "web page",
     "half": "broke before the end",
     "wrong": "wrong checksum",
-    "empty": "wrong checksum",
+    "empty": "empty reply",
     "huge": "far more than",
     "hangup": "no answer",
     "silent": "timed out",
@@ -96,6 +96,18 @@ def test_a_refusal_is_not_retried_but_an_outage_is(server, folder, pauses):
 def test_retry_after_is_obeyed(server, folder, pauses):
     fetch([remote(server, "busy")], folder)
     assert pauses == [7]
+
+
+def test_a_source_that_was_down_goes_last_for_later_files(server, folder):
+    fetch([remote(server, "503", "good"), remote(server, "503", "good", name="b.gz")], folder)
+    assert [manner for manner, name, _ in server.seen if name == "b.gz"] == ["good"]
+
+
+def test_an_empty_reply_leaves_a_partial_file_alone(server, folder):
+    (folder / "a.gz.part").write_bytes(BODY[:1000])
+    with pytest.raises(DownloadError):
+        fetch([remote(server, "empty")], folder)
+    assert (folder / "a.gz.part").read_bytes() == BODY[:1000]
 
 
 def test_a_partial_file_survives_a_web_page_and_is_resumed(server, folder):
