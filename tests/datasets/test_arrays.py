@@ -128,8 +128,7 @@ def test_other_usual_names_give_the_same_data(load, tmp_path, names):
     arrays = {name.format(part): array for part in parts for name, array in zip(names, parts[part], strict=True)}
     np.savez(tmp_path / "named.npz", **arrays)
     assert open_set("arrays", tmp_path / "named.npz", tmp_path).fingerprint == load().fingerprint
-    with pytest.raises(DataError, match="has both y_train and train_labels"):
-        load(train_labels=Y[:8] + 1)
+    assert load(train_labels=Y[:8] + 1).fingerprint == load().fingerprint
 
 
 def test_training_rows_that_are_also_scored_are_left_out(load):

@@ -218,6 +218,7 @@ def test_files_are_of_the_part_that_their_names_plainly_give(tmp_path, expected)
     ("contents", "message"),
     [
         ({"Train.txt": "a", "Emma.txt": "b"}, "also Emma.txt, which could be of any part"),
+        ({"train.txt": "a", "train.test.txt": "b"}, "also train.test.txt, which could be of any part"),
         ({"books.txt": "a", "my_test.txt": "b"}, "my_test.txt could be the test part"),
         ({"a.txt": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"}, "Git LFS pointer"),
         ({"a.csv": "id,text\n1,hello\n"}, "is a table"),

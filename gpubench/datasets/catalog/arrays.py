@@ -103,6 +103,8 @@ def _find_parts(file: Path) -> dict[str, _SplitArrays]:
         for noun, (word, part) in itertools.product(nouns, PART_NAMES.items())
         for spelling in (noun + word, word + noun)
     }
+    if {"xtrain", "ytrain"} <= {plain_name(array.name) for array in arrays}:  # then train_labels is something else
+        spellings = {spelling: name for spelling, name in spellings.items() if spelling[0] in "xy"}
     found: dict[str, StoredArray] = {}
     for array in arrays:
         name = spellings.get(plain_name(array.name))

@@ -159,9 +159,10 @@ def _parts_of_names(source: Path, names: set[str]) -> dict[str, str]:
     return found
 
 
-def _plain_part(name: str) -> str:
-    """Return the part that a piece of a path, between dots and slashes, gives with no other word: train_01, a.valid."""
-    for piece in re.split("[./]", name):
-        if part := PART_NAMES.get(" ".join(word for word in words_of(piece) if word not in _FILLERS)):
-            return part
+def _plain_part(path: str) -> str:
+    """Return the one part that a name in a path gives, between its dots, with no other word: train_01, ptb.valid."""
+    for name in path.split("/"):
+        stretches = (" ".join(word for word in words_of(each) if word not in _FILLERS) for each in name.split("."))
+        if len(parts := {PART_NAMES[stretch] for stretch in stretches if stretch in PART_NAMES}) == 1:
+            return parts.pop()
     return ""
