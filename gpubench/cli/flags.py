@@ -61,8 +61,10 @@ def output_options(formats: Sequence[str] = FORMATS) -> Decorator:
 
 threshold_option = _threshold("--threshold", Thresholds.rate, "The smallest change in throughput that counts.")
 quality_threshold_option = _threshold(
-    "--quality-threshold", Thresholds.quality, "The same for accuracy or mean AUC, in points, and for a loss."
+    "--quality-threshold", Thresholds.quality, "The smallest change in a loss, or in points of a score, that counts."
 )
-memory_threshold_option = _threshold("--memory-threshold", Thresholds.memory, "The same for a rise in peak memory.")
+memory_threshold_option = _threshold(
+    "--memory-threshold", Thresholds.memory, "The smallest rise in peak memory that counts."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
 quiet_option = click.option("--quiet", is_flag=True, help="No tables or progress unless something is wrong.")

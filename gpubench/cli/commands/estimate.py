@@ -20,7 +20,7 @@ from gpubench.options import AMOUNT, CARD_COUNT
 )
 @click.option("--gpus", type=CARD_COUNT, metavar="N", help="How many cards train together. Default: 1, or the run's.")
 @click.option("--tokens", type=AMOUNT, help="Give the time for this many tokens, such as 10B.")
-@click.option("--examples", type=AMOUNT, help="The same for examples.")
+@click.option("--examples", type=AMOUNT, help="Give the time for this many examples.")
 @click.option("--price", "prices", multiple=True, metavar="CARD=X", help="The price of one card for an hour.")
 @json_option
 def command(
