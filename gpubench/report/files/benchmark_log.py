@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +25,40 @@ def write_benchmark_log(result: Result, folder: Path) -> None:
     """Add the run's lines to metric.log, and describe it in benchmark_run.log."""
     path = make_folder(folder) / METRIC_FILE
     try:
-        append_lines(path, "".join(json.dumps(line) + "\n" for line in _metric_lines(result)).encode())
+        logged = _logged_steps(path, result.id) if len(result.attempts) > 1 and path.exists() else {}
+        append_lines(path, "".join(json.dumps(line) + "\n" for line in _metric_lines(result, logged)).encode())
     except OSError as error:
         raise write_error(path, error) from error
     write_bytes(folder / RUN_FILE, json.dumps(scrubbed(_run_info(result))).encode() + b"\n")
 
 
-def _metric_lines(result: Result) -> Iterator[dict[str, Any]]:
-    ended = _timestamp(datetime.now(UTC))  # a result keeps no wall-clock time for a block, so every line carries this
+def _logged_steps(path: Path, run_id: str) -> dict[str, int]:
+    """Return the last step that a resumed run has already logged for each metric. Killed attempts log nothing."""
+    steps: dict[str, int] = {}
+    for text in path.read_bytes().splitlines():
+        if run_id.encode() in text:
+            with suppress(ValueError, KeyError, TypeError):  # an incomplete line, or another program's
+                line = json.loads(text)
+                if {"name": "run_id", "value": run_id} in line["extras"]:
+                    steps[line["name"]] = max(steps.get(line["name"], 0), line["global_step"])
+    return steps
+
+
+def _metric_lines(result: Result, logged: dict[str, int]) -> Iterator[dict[str, Any]]:
+    # A result keeps no wall-clock time for a block, so every line carries the time when the run ended.
+    began, seconds = result.started_at, result.time.wall_seconds
+    if result.attempts:
+        began, seconds = result.attempts[-1].started_at, result.attempts[-1].wall_seconds
     extras = {"run_id": result.id, "group": result.group, "status": result.status}
-    for name, value, unit, step in (*_running_metrics(result), *_final_metrics(result)):
+    running = [metric for metric in _running_metrics(result) if (metric[3] or 0) > logged.get(metric[0], -1)]
+    for name, value, unit, step in (*running, *_final_metrics(result)):
         if value is not None and math.isfinite(value):
             yield {
                 "name": name,
                 "value": float(value),
                 "unit": unit,
                 "global_step": step,
-                "timestamp": ended,
+                "timestamp": _timestamp(began, seconds or 0.0),
                 "extras": [{"name": key, "value": text} for key, text in extras.items()],
             }
 
@@ -83,7 +101,7 @@ def _run_info(result: Result) -> dict[str, Any]:
     return {
         "model_name": result.model.name if result.model else result.config.get("model"),
         "dataset": {"name": result.data.name},
-        "run_date": _timestamp(datetime.fromisoformat(result.started_at)),
+        "run_date": _timestamp(result.started_at),
         "tensorflow_version": {
             "version": machine.versions.get("tensorflow") if result.engine in (None, "tensorflow") else None,
             "git_hash": result.tuning.get("tensorflow_git_hash"),
@@ -109,5 +127,6 @@ def _parameter(name: str, value: Any) -> dict[str, Any]:
     return {"name": name, key: value} if key else {"name": name, "string_value": json.dumps(value)}
 
 
-def _timestamp(moment: datetime) -> str:
-    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+def _timestamp(moment: str, seconds_later: float = 0.0) -> str:
+    later = datetime.fromisoformat(moment) + timedelta(seconds=seconds_later)
+    return later.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

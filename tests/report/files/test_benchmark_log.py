@@ -1,11 +1,11 @@
 import json
-from datetime import UTC, datetime
 
 import pytest
 from msgspec import structs
 
 from gpubench.errors import UsageError
 from gpubench.report.files.benchmark_log import write_benchmark_log
+from gpubench.result import Attempt, Block
 from tests.made_up import made_up_result
 from tests.report.stored import on_gpus, trained_result
 
@@ -15,14 +15,12 @@ def metrics(folder):
 
 
 def test_each_line_is_a_measured_metric(tmp_path):
-    began = datetime.now(UTC)
     write_benchmark_log(trained_result(), tmp_path / "new")
     lines = metrics(tmp_path / "new")
     assert {tuple(line) for line in lines} == {("name", "value", "unit", "global_step", "timestamp", "extras")}
     last = {line["name"]: line for line in lines}
     assert (last["accuracy"]["value"], last["accuracy"]["global_step"]) == (0.875, 210)
-    (timestamp,) = {line["timestamp"] for line in lines}
-    assert began <= datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S.%f%z") <= datetime.now(UTC)
+    assert last["accuracy"]["timestamp"] == "2026-01-01T02:00:34.000000Z"
     assert "top5_accuracy" not in last
 
 
@@ -58,6 +56,18 @@ def test_a_file_in_the_folders_place_is_a_usage_error(tmp_path):
     (tmp_path / "taken").touch()
     with pytest.raises(UsageError, match="Cannot write"):
         write_benchmark_log(made_up_result(), tmp_path / "taken")
+
+
+@pytest.mark.parametrize("first_attempt_logged", [True, False])
+def test_a_resumed_run_logs_each_block_once(first_attempt_logged, tmp_path):
+    blocks = [Block(first_step=step, steps=10, examples=100, seconds=1.0, loss=1.0) for step in (0, 10, 20)]
+    attempt = Attempt(started_at="2026-01-01T00:00:00Z", first_step=0, last_step=20, status="failed", wall_seconds=3)
+    resumed = structs.replace(made_up_result(), blocks=blocks, attempts=[attempt, attempt])
+    write_benchmark_log(structs.replace(resumed, id=f"{resumed.id}-other"), tmp_path)
+    if first_attempt_logged:
+        write_benchmark_log(structs.replace(resumed, blocks=blocks[:2], attempts=[attempt]), tmp_path)
+    write_benchmark_log(resumed, tmp_path)
+    assert [line["global_step"] for line in metrics(tmp_path) if line["name"] == "train_loss"] == [10, 20, 30] * 2
 
 
 def test_a_line_torn_by_a_full_disk_spoils_no_later_one(tmp_path):
