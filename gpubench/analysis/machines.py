@@ -1,6 +1,6 @@
 """Set machines side by side: group their runs so that unlike ones are never averaged, then rate and price each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -88,16 +88,20 @@ def workloads_of(machines: ByMachine) -> list[tuple[str, ByMachine]]:
 
 
 def _variants(machine_runs: list[Result]) -> Iterator[Variant]:
-    """Split one machine's runs by workload and by every trait in which they differ.
-
-    Of a workload's runs on one kind of device, only those with the set-up of the newest count.
-    """
+    """Split one machine's runs by workload and by every trait in which they differ, without the outdated runs."""
     for all_runs in grouped(machine_runs, lambda run: run.workload).values():
-        by_kind = grouped(all_runs, lambda run: run.devices and run.devices.kind).values()
-        runs = [run for alike in by_kind for run in alike if _set_up(run) == _set_up(alike[-1])]
+        # Thread counts follow the cores, so a resized machine would split into rows that no other machine has.
+        runs = _like_the_newest(all_runs, lambda run: (run.machine.cpu, run.machine.cores, run.machine.cpu_quota))
+        never_requested = runs[-1].config.keys() - {name for run in runs for name in run.requested}
+        if never_requested & set(_varied_traits(runs)):
+            runs = _like_the_newest(runs, _set_up)  # an upgrade has changed a default
         varied = _varied_traits(runs)
         for alike in _split(runs, varied):
-            yield Variant("", "", series.key_of(alike[-1]), series.nights_of(alike), varied)
+            yield Variant("", "", series.key_of(alike[-1]), nights_of(_like_the_newest(alike, _set_up)), varied)
+
+
+def _like_the_newest(runs: list[Result], by: Callable[[Result], object]) -> list[Result]:
+    return [run for run in runs if by(run) == by(runs[-1])]
 
 
 def _varied_traits(runs: list[Result]) -> list[str]:
@@ -115,10 +119,10 @@ def _split(runs: list[Result], by: Sequence[str]) -> list[list[Result]]:
 
 
 def _set_up(run: Result) -> object:
-    """Return the machine's software and cores. Runs from before they changed are not comparable with later ones."""
+    """Return the machine's software. Runs from before it changed are not comparable with later ones."""
     machine = run.machine
     variables = {name: value for name, value in machine.environment.items() if name not in HARMLESS_VARIABLES}
-    return machine.versions, machine.driver, variables, machine.cpu, machine.cores, machine.cpu_quota
+    return machine.versions, machine.driver, variables
 
 
 def _short_label(run: Result) -> str:
