@@ -86,8 +86,7 @@ def exit_code(results: Sequence[Result]) -> int:
 
 
 def print_run(console: Console, result: Result) -> None:
-    folder = f"Run folder: {result.run_dir}"
-    print_part(console, ReportPart(title=run_title(result), subtitle=folder, sections=run_sections(result)))
+    print_part(console, ReportPart(title=run_title(result), subtitle="", sections=run_sections(result), subject=result))
 
 
 def print_repeats(console: Console, results: Sequence[Result]) -> None:

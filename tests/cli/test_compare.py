@@ -44,6 +44,11 @@ def test_verdicts_and_exit_codes(compare, rates, verdict, code):
     assert (first(found)["verdict"], found.exit_code) == (verdict, code)
 
 
+def test_a_narrow_interval_has_the_digits_that_tell_its_ends_apart(compare):
+    found = compare(repeats(0, [1000, 1000.1, 999.9]), repeats(1, [1000, 1000.1, 999.9]))
+    assert "1.0000 (95%: 0.9998 to 1.0002)" in found.stdout
+
+
 def test_the_suggested_repeats_do_settle_it(compare):
     a, b = [950, 1000, 1050], [870, 915, 960]
     needed = first(compare(repeats(0, a), repeats(1, b), "--json"))["repeats_needed"]

@@ -62,6 +62,7 @@ def test_two_priced_histories_show_the_ratio_and_the_cost_of_a_million(histories
     assert "| 1.00 | 2.00 |" in markdown
     page = Page(*histories, *PRICES)
     assert {"2.5x", "1.00", "2.00"} <= set(page.text) & set(page.drawn)
+    assert page.text.index("Score of beta") < page.text.index("Score of alpha")
     action = json.loads(report(*histories, "--format", "github-action-benchmark").stdout)[-1]
     assert (action["name"], action["value"]) == ("score of beta against alpha", 2.5)
 
@@ -177,6 +178,12 @@ def test_failed_runs_and_runs_on_older_software_are_left_out_and_counted(folder)
     text = words(report(a, b).stdout)
     assert text.count("are left out: 1.") == 2
     assert "beta: throughput comes from runs that warned of busy-host." in text
+
+
+def test_a_setting_that_was_not_run_again_after_an_upgrade_keeps_its_row(folder):
+    old, new = run("alpha", 100, version="2.20.0", settings={"xla": True}), run("alpha", 50, settings={"xla": False})
+    figures = compared(folder("a", old, new), folder("b", run("beta", 400, settings={"xla": True})))
+    assert (figures["a-1"]["rate"], figures["b-1"]["ratio"]) == pytest.approx((100, 4))
 
 
 def test_a_resized_machine_is_compared_as_it_is_today(folder):

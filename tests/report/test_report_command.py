@@ -118,6 +118,17 @@ def test_stored_errors_and_warnings_are_part_of_the_report(runs, kind):
     assert "Warning: The host was busy." in text
 
 
+def test_a_runs_report_names_its_folder(runs):
+    (stored,) = nightly(runs, [1000])
+    assert f"Run folder: {stored.run_dir}\n" in report(stored.id).stdout
+
+
+def test_a_historys_page_opens_with_its_alarms_and_failed_runs(runs):
+    nightly(runs, [1000] * 5)
+    store(runs, made_up_result(tag="nightly", **FAILED), 5)
+    assert {"among 1 series, 1 with a verdict", "1 failed"} <= set(Page().text)
+
+
 def test_the_history_gives_the_verdict_and_honours_an_accepted_baseline(runs):
     stored = nightly(runs, [1000, 1010, 990] * 4 + [700])
     assert "SLOWER 700 examples/s -30.0%" in words(report().stdout)
@@ -138,7 +149,7 @@ def test_a_sweep_shows_scaling_against_the_ideal_beside_a_failed_cell(runs):
     for place, (gpus, rate, ending) in enumerate([(8, 1, FAILED), (1, 145, {}), (4, 289, {})]):
         store(runs, made_up_result(rate, cell={"gpus": str(gpus)}, **on_gpus(gpus), **ending), 0, place)
     assert "Took too long." in report("group-0").stdout
-    assert {"ideal", "measured", "289"} <= set(Page("group-0").drawn)
+    assert {"ideal", "measured", "50%", "289"} <= set(Page("group-0").drawn)
 
 
 def test_csv_holds_numbers_as_they_are_and_no_formulas(runs):
@@ -248,6 +259,7 @@ def test_a_sweep_counts_its_failures_but_not_a_dead_run_that_was_done_again(runs
     (part,) = outline(RunStore(runs).select([], print).results, [], as_history=True, in_full=False)
     assert [row.status for row in part.subject.rows] == ["ok", "failed"]
     assert ["1 failed" in row[0] for row in part.sections[0].rows] == [False, True]
+    assert (part.headlines[-1].value, part.headlines[-1].detail) == ("2", "1 failed")
 
 
 @pytest.mark.filterwarnings("error")

@@ -68,7 +68,7 @@ def test_a_thousand_classes_and_epochs_show_the_worst_and_the_ends():
     quality = made_up_quality([f"c{i}" for i in range(1000)])
     text = printed(print_run, trained_result(epochs=1001, quality=quality, best_step=42 * 37))
     assert len(text.splitlines()) < 80
-    for expected in ("c999 100", "20 lowest AUCs of 1,000", " 37 * ", " 1001 ", "of 1,001 cycles"):
+    for expected in ("c999 100", "highest 0.9500", "20 lowest AUCs of 1,000", " 37 * ", " 1001 ", "of 1,001 cycles"):
         assert expected in words(text)
     assert "c0 " not in text
 

@@ -16,7 +16,7 @@ from gpubench.analysis.sweep.scaling import Scaling
 from gpubench.analysis.sweep.summary import SweepSummary
 from gpubench.report import style
 from gpubench.report.html import figure
-from gpubench.report.html.figure import BLUE, GREEN, GREY, ORANGE, RED, WIDE, Chart, chart, label, line_chart
+from gpubench.report.html.figure import BLUE, GREEN, GREY, ORANGE, RED, WIDE, Chart, chart, label
 from gpubench.report.sections.history import strand_label, verdict_word
 from gpubench.report.sections.sweep import cell_rates
 
@@ -29,20 +29,37 @@ _Bars = dict[str, tuple[Estimate, str]]  # by machine: a bar's length, and the t
 _COLORS = (GREY, BLUE, ORANGE, GREEN, "#7c3aed", RED, "#0891b2", "#a16207")
 
 
-def sweep_charts(summary: SweepSummary) -> list[Chart | None]:
+def sweep_charts(summary: SweepSummary) -> list[Chart]:
     unit, rates = cell_rates(summary)
     scalings = map(_scaling, summary.scaling[:MOST_SCALINGS])
     cells = [(name, {"": (rate, style.number(rate.value))}) for name, rate in rates]
     return [_bars("Throughput", unit, cells, {"": BLUE}), *scalings] if rates else []
 
 
-def _scaling(scaling: Scaling) -> Chart | None:
-    measured = [(point.row.replicas, point.speed_up.value) for point in scaling.points]
-    lines = {"measured": measured, "ideal": [(replicas, replicas / measured[0][0]) for replicas, _ in measured]}
+def _whiskers(estimates: Sequence[Estimate]) -> np.ndarray:
+    ends = np.array([[each.low or each.value, each.high or each.value] for each in estimates]).T
+    return np.abs(ends - [each.value for each in estimates])
+
+
+def _scaling(scaling: Scaling) -> Chart:
+    replicas = [point.row.replicas for point in scaling.points]
+    speed_ups = [point.speed_up for point in scaling.points]
+
+    def draw(axes: Axes) -> None:
+        ideal = [count / replicas[0] for count in replicas]
+        axes.plot(replicas, ideal, color=GREY, linestyle="--", linewidth=1, label="ideal")
+        values = [speed_up.value for speed_up in speed_ups]
+        axes.errorbar(replicas, values, _whiskers(speed_ups), color=BLUE, marker="o", label="measured")
+        for point in scaling.points[1:]:
+            text, at = style.percent(point.efficiency, digits=0), (point.row.replicas, point.speed_up.value)
+            axes.annotate(text, at, xytext=(5, -13), textcoords="offset points")
+        axes.set(xticks=replicas, xlabel="replicas on one CPU" if scaling.shared_cpu else "GPUs")
+        axes.margins(x=0.1)
+        figure.from_zero(axes, "speed-up")
+
+    shared = " Replicas that share one CPU show overhead, not scaling." if scaling.shared_cpu else ""
     title = "Scaling against the ideal" + (scaling.label and f": {scaling.label}")
-    if scaling.shared_cpu:
-        return line_chart(title, lines, "replicas", "speed-up", "Replicas on one CPU show overhead, not scaling.")
-    return line_chart(title, lines, "GPUs", "speed-up")
+    return chart(title, draw, f"Percentages are efficiency.{shared}")
 
 
 def machine_charts(machines: MachineComparison) -> Iterator[Chart]:
@@ -80,8 +97,7 @@ def _bars(title: str, axis: str, rows: Sequence[tuple[str, _Bars]], colors: Mapp
             if placed := [(place, *bars[name]) for place, (_, bars) in enumerate(groups) if name in bars]:
                 places, estimates, texts = zip(*placed, strict=True)
                 at, values = np.array(places) - 0.4 + (order + 0.5) * height, [each.value for each in estimates]
-                ends = np.array([[each.low or each.value, each.high or each.value] for each in estimates]).T
-                drawn = axes.barh(at, values, 0.9 * height, xerr=abs(ends - values), color=colors[name], alpha=0.8)
+                drawn = axes.barh(at, values, 0.9 * height, xerr=_whiskers(estimates), color=colors[name], alpha=0.8)
                 drawn.set_label(name and f" {label(name)}")  # matplotlib hides "_name"
                 axes.bar_label(drawn, texts, padding=5)
         axes.set_yticks(range(len(groups)), [textwrap.fill(label(text, 100), 50) for text, _ in groups])

@@ -13,6 +13,7 @@ from gpubench.report.sections.history import differences_section
 from gpubench.report.style import MISSING, Alert, ReportPart, Section, counted, pairs, rate_text, score
 from gpubench.scoring.classification.paired import AucChange
 
+_MOST_DIGITS = 9
 _WORST_FIRST = ("failed", "slower", "inconclusive", "faster", "same", "no-rate")
 SCOPE = "It covers the choice of test examples, not the seed: training again would give other weights."
 
@@ -31,9 +32,15 @@ def _unmatched(found: Compared) -> list[tuple[str, str]]:
     return [(side, variant.label) for side, alone in sides.items() for variant in alone]
 
 
-def _with_interval(estimate: Estimate, form: str) -> str:
-    interval = style.span(estimate.low, estimate.high, form.format)
-    return f"{form.format(estimate.value)} ({'no interval' if interval == MISSING else f'95%: {interval}'})"
+def _with_interval(estimate: Estimate, digits: int, sign: str = "") -> str:
+    """Format a value and its interval, with more digits if the two ends would look the same."""
+    value, low, high = estimate.value, estimate.low, estimate.high
+    if low is None or high is None:
+        return f"{value:{sign}.{digits}f} (no interval)"
+    while digits < _MOST_DIGITS and round(low, digits) == round(high, digits):
+        digits += 1
+    form = f"{sign}.{digits}f"
+    return f"{value:{form}} (95%: {low:{form}} to {high:{form}})"
 
 
 def _rate(rate: Estimate | None, side: Variant, unit: str) -> str:
@@ -66,12 +73,12 @@ def _figures(pair: Comparison, threshold: float) -> dict[str, str | None]:
     """Return a pair's verdict and figures: its row of the summary, and the lines under its title."""
     quality = (
         f"{item.verdict}{' over seeds' if pair.paired else ''}: {score(item.a)} to {score(item.b)}, {item.scoring}\n"
-        f"change {_with_interval(item.change, '{:+.4f}')}"
+        f"change {_with_interval(item.change, 4, '+')}"
         for item in pair.quality
     )
     return {
         "Verdict": _verdict(pair, threshold),
-        "B/A": _with_interval(pair.ratio, "{:.3f}") if pair.ratio else None,
+        "B/A": _with_interval(pair.ratio, 3) if pair.ratio else None,
         "A": _rate(pair.a_rate, pair.a, pair.unit),
         "B": _rate(pair.b_rate, pair.b, pair.unit),
         "Quality": "\n".join(quality) or None,

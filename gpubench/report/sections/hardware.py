@@ -52,7 +52,7 @@ def hardware_part(report: HardwareReport) -> ReportPart:
         title=f"Hardware test of {tested}: {verdict}",
         subtitle=_subtitle(report),
         problems=list(problems(report)),
-        headlines=[Headline("Verdict", report.verdict, meaning(report))],
+        headlines=list(_headlines(report)),
         sections=[section for section in sections if section.rows],
         subject=report,
     )
@@ -109,6 +109,21 @@ def problems(report: HardwareReport) -> Iterator[Alert]:
     if report.status == "running":
         yield Alert("error", "The burn-in has not ended. If it is not running, it was killed or the host went down.")
     yield from (Alert("warning", f"Warning: {notice.message}") for notice in report.warnings)
+
+
+def _headlines(report: HardwareReport) -> Iterator[Headline]:
+    yield Headline("Verdict", report.verdict, meaning(report))
+    figures = [figure for device in report.devices for figure in device.tests]
+    products = [figure for figure in figures if figure.test == "matmul"]
+    fastest = max(products, key=lambda figure: figure.value).precision if products else None
+    for test, precision in (("matmul", fastest), ("memory", None)):
+        if alike := [figure for figure in figures if (figure.test, figure.precision) == (test, precision)]:
+            least = min(alike, key=lambda figure: figure.value)
+            detail = f"the slowest of {len(alike)} devices" if alike[1:] else ""
+            yield Headline(figure_name(least), style.measure(least.value, least.unit), detail)
+    if burn_in := report.burn_in:
+        detail = f"of {burn_in.checked_results:,} checked in {style.duration(burn_in.seconds)}"
+        yield Headline("Wrong results", style.count(burn_in.wrong_results), detail)
 
 
 def _devices(report: HardwareReport) -> Section:
@@ -211,6 +226,9 @@ def _training(report: HardwareReport) -> Section:
     notes = ["A batch is devices x examples. The shares are of measured matmul throughput and of the rated peak (MFU)."]
     if (spec := ENGINES.get(report.engine)) and spec.compile_setting == "compile":  # it is off unless asked for
         notes.append(f"{spec.title} ran without --compile, which may reach more. A Llama is sharded over the devices.")
+    for run in report.training:
+        if run.replicas > 1 and run.tokens_per_second:
+            notes.append(f"{run.model}: {number(run.tokens_per_second / run.replicas)} tokens/s for each device.")
     return style.table("Training", rows, notes=notes)
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from gpubench.analysis.history.check import judge
 from gpubench.analysis.history.differences import Difference
-from gpubench.analysis.history.judgement import ENDED, TROUBLE, Judgement, Rules
+from gpubench.analysis.history.judgement import ENDED, TROUBLE, UNDECIDED, Judgement, Rules
 from gpubench.analysis.history.series import Series, grouped
 from gpubench.analysis.history.trend import JudgedFigure
 from gpubench.analysis.rates import rate_of
@@ -62,6 +62,7 @@ def history_part(results: Sequence[Result], series: Sequence[Judgement], *, in_f
     failures = [line for row in series if row.verdict not in ENDED for line in row.points[-1].failures]
     future = up_to(datetime.now(UTC), History(list(results), [])).unreadable
     alarms = sum(row.verdict in TROUBLE for row in series)
+    judged = sum(row.verdict not in (*ENDED, *UNDECIDED) for row in series)
     title = "Each series' newest night, as gpubench check judges it by default"
     began, ended = (when(time_of(results[end].started_at)) for end in (0, -1))
     tags = {result.tag for result in results}
@@ -73,7 +74,10 @@ def history_part(results: Sequence[Result], series: Sequence[Judgement], *, in_f
         subtitle=f"{style.counted(len(results), 'run')} from {began} to {ended}",
         problems=[Alert("error", f"Error: {line}") for line in failures]
         + [Alert("warning", f"Warning: {file.message} It is not judged.") for file in future],
-        headlines=[Headline("Alarms", style.count(alarms), f"among {len(series):,} series")],
+        headlines=[
+            Headline("Alarms", style.count(alarms), f"among {len(series):,} series, {judged:,} with a verdict"),
+            Headline("Runs", style.count(len(results)), f"{sum(run.status == 'failed' for run in results):,} failed"),
+        ],
         sections=[section for section in (verdicts, *lists) if section.rows],
         subject=series,
     )

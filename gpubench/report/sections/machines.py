@@ -7,7 +7,7 @@ from gpubench.analysis.machines import SECONDS_PER_HOUR, MachineComparison, Mach
 from gpubench.metrics import METRICS
 from gpubench.report import style
 from gpubench.report.sections.run import device_name, engine_with_version
-from gpubench.report.style import MISSING, Alert, ReportPart, Section
+from gpubench.report.style import MISSING, Alert, Headline, ReportPart, Section
 from gpubench.result import Result
 
 MOST_COLUMNS = 4  # of machines in one table: more would break the numbers on a terminal of 80 columns
@@ -22,12 +22,15 @@ def machines_part(machines: MachineComparison) -> ReportPart:
         _table(machines, "Training to the target quality", _to_target),
         _table(machines, "Watt-hours for a million {units}", _watt_hours, "Only the GPUs' energy is measured."),
     ]
-    described = style.table("Machines", [_machine_row(name, machines) for name in machines.names])
+    facts = {name: _machine_row(name, machines) for name in machines.names}
+    described = style.table("Machines", list(facts.values()))
+    ranked = sorted(machines.scores.items(), key=lambda entry: -entry[1]) if len(facts) > 1 else []
     sections = [*(piece for table in tables for piece in _in_pieces(table)), _unlike(machines), described]
     return ReportPart(
         title="Machines compared" if len(machines.names) > 1 else f"Costs on {machines.names[0]}",
         subtitle=f"{style.counted(len(machines.names), 'machine')} · {style.counted(len(machines.rows), 'workload')}",
         problems=[Alert("warning", f"Warning: {line}") for line in machines.cautions],
+        headlines=[Headline(f"Score of {name}", style.multiple(of), facts[name]["Devices"]) for name, of in ranked],
         sections=[section for section in sections if section.rows],
         subject=machines,
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median
 
 from gpubench.metrics import METRICS, main_metric, merit, metric_value
 from gpubench.report import style
@@ -128,6 +129,10 @@ def quality(result: Result, scores: Quality) -> Section:
             figure = Headline(name, style.score(value), details.get(metric, ""))
             rows[heading(metric)] = figure if metric in metrics_of(result) else str(figure)
     rows["Top-5 accuracy"] = scores.top5_accuracy is not None and style.score(scores.top5_accuracy)
+    aucs = [entry.auc for entry in scores.classes if entry.auc is not None]
+    if len(scores.classes) > MOST_CLASSES and aucs:
+        summary = {"lowest": min(aucs), "median": median(aucs), "highest": max(aucs)}
+        rows["Class AUCs"] = ", ".join(f"{name} {style.score(value)}" for name, value in summary.items())
     rows["Weights"] = result.best_step is not None and f"the best by validation, from step {result.best_step:,}"
     return style.pairs(f"Quality on {scope(result, scores)}", rows)
 

@@ -181,4 +181,6 @@ def sweep_headlines(summary: SweepSummary) -> list[Headline]:
         first, last = scaling.points[0], scaling.points[-1]
         detail = f"from {first.row.replicas} to {last.row.replicas} GPUs" + (scaling.label and f", {scaling.label}")
         found.append(Headline("Scaling efficiency", style.percent(last.efficiency, digits=0), detail))
-    return found
+    runs = sum(len(row.runs) + len(row.failures) for row in summary.rows)
+    failed = sum(len(row.failures) for row in summary.rows)
+    return [*found, Headline("Runs", style.count(runs), f"{failed:,} failed")]

@@ -6,6 +6,7 @@ import textwrap
 from rich.console import Console
 
 from gpubench.report.style import ReportPart, print_line, print_section, printable
+from gpubench.result import Result
 
 _COMMAND = re.compile(r"`[^`]*`")
 
@@ -44,7 +45,9 @@ def print_part(console: Console, part: ReportPart) -> None:
         print_line(console, part.title + "\n", "bold underline")
     for section in part.sections:
         print_section(console, section)
-    if not part.is_verdict:
+    if isinstance(part.subject, Result):
+        print_line(console, f"Run folder: {part.subject.run_dir}")
+    if part.subtitle and not part.is_verdict:
         print_line(console, part.subtitle, "dim")
     for severity, line in part.first_problems():
         print_line(console, wrapped(console, line), "red" if severity == "error" else "yellow")

@@ -95,8 +95,9 @@ def _flops(diagnosis: Diagnosis) -> Section:
 
 def _verdict(diagnosis: Diagnosis) -> Section:
     rows = [("Why", diagnosis.reason)]
-    if diagnosis.max_gain is not None and diagnosis.verdict != "compute-bound":
+    if diagnosis.max_gain is not None and diagnosis.verdict != "compute-bound":  # older files gave it a gain
+        limit = diagnosis.verdict.removesuffix("-bound")
         rate = number(diagnosis.max_gain * diagnosis.rates["together"].examples_per_second)
-        rows.append(("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), if that took no time."))
+        rows.append(("Most to gain", f"{diagnosis.max_gain:.2f}x ({rate} examples/s), if {limit} took no time."))
     notes = [warning.message for warning in diagnosis.warnings]
     return Section(f"Verdict: {diagnosis.verdict}", rows, notes=notes)

@@ -50,6 +50,8 @@ def test_the_page_has_hardware_then_training_then_scaling_and_comes_as_html(hard
     assert all(text in result.stdout for text in ("30%", "24%", "3.60x", "90%", "276,480 tokens/s"))
     [page] = Path(os.environ["GPUBENCH_RUNS_DIR"]).glob("hardware/*.html")
     assert page.read_text().count("<svg") == 7 and "3.60x" in page.read_text()
+    assert all(text in page.read_text() for text in ("the slowest of 4 devices", "Wrong results"))
+    assert "gpt2: 248,832 tokens/s for each device." in result.stdout
 
 
 def test_a_runs_warnings_are_stored_and_shown_on_the_page(hardware, training):
