@@ -129,7 +129,9 @@ def _from_tf_config(env: Mapping[str, str]) -> Cluster | None:
             raise _bad_tf_config(f"does not give worker {place} as host:port, with a port from 1 to 65535")
     if len(set(map(host_and_port, addresses))) < len(addresses):
         raise _bad_tf_config("lists one address twice, and each task needs its own port")
-    task = config.task or _TfConfigTask(next(iter(jobs)) if len(addresses) == 1 else "")
+    task = config.task or _TfConfigTask()
+    if len(addresses) == 1 and task == _TfConfigTask():
+        return _cluster_for(addresses, 0, "TF_CONFIG")
     peers = jobs.get(task.type, [])
     index = 0 if task.index is None and len(peers) == 1 else task.index
     if index is None or index >= len(peers):
@@ -261,6 +263,8 @@ def expand_hosts(text: str) -> list[str]:
     hosts = list(itertools.islice(names, MAX_PROCESSES + 1))
     if len(hosts) > MAX_PROCESSES or not all(re.fullmatch(HOST, host) for host in hosts):
         raise _bad_variable(f"SLURM_STEP_NODELIST is not a list of up to {MAX_PROCESSES:,} hosts such as node[01-04]")
+    if len(set(hosts)) < len(hosts):
+        raise _bad_variable("SLURM_STEP_NODELIST names a host twice")
     return hosts
 
 

@@ -19,7 +19,8 @@ _RETRY_SECONDS = 0.2
 _CONNECT_SECONDS = 5.0
 # The chief gives up at the earliest worker's deadline. Workers wait this much longer for its answer.
 _ANSWER_SECONDS = 2.0
-_HELLO_SECONDS = 1.0  # a worker speaks as soon as it connects, and calls again if it was too slow
+_HELLO_SECONDS = 1.0  # for the rest of a first message; a worker that was too slow calls again
+_MOST_CALLERS = 64
 
 # The links by worker index, and what each worker shared.
 Connections = tuple[dict[int, Link], list[dict[str, Any]]]
@@ -70,18 +71,27 @@ def _as_chief(cluster: Cluster, chief: Hello, timeout: float) -> Connections:
 def _admit_workers(cluster: Cluster, listener: socket.socket, joined: dict[Link, Hello], timeout: float) -> None:
     """Add workers to `joined` until all have come, or the chief's or a worker's timeout has passed."""
     deadlines: dict[Any, float] = {listener: time.monotonic() + timeout}
+    callers: list[Link] = []  # those that have sent nothing yet
     listener.setblocking(False)
-    while len(joined) < len(cluster.addresses) - 1 and (left := min(deadlines.values()) - time.monotonic()) > 0:
-        ready = wait(list(deadlines), min(left, 60))
-        for link in joined.keys() & ready:  # a waiting worker sends nothing, so this one has left. It may come back
-            del joined[link], deadlines[link]
-            link.close()
-        with suppress(OSError):  # nobody has called, or the caller has hung up
-            link = Link(listener.accept()[0])
-            if hello := _hello_of(link, cluster):
-                joined[link], deadlines[link] = hello, time.monotonic() + hello.patience_seconds
-            else:
+    try:
+        while len(joined) < len(cluster.addresses) - 1 and (left := min(deadlines.values()) - time.monotonic()) > 0:
+            ready = wait([*deadlines, *callers], min(left, 60))
+            for link in joined.keys() & ready:  # a waiting worker sends nothing, so this one has left. It may come back
+                del joined[link], deadlines[link]
                 link.close()
+            for link in [link for link in callers if link in ready]:
+                callers.remove(link)
+                if hello := _hello_of(link, cluster):
+                    joined[link], deadlines[link] = hello, time.monotonic() + hello.patience_seconds
+                else:
+                    link.close()
+            with suppress(OSError):  # nobody has called, or the caller has hung up
+                callers.append(Link(listener.accept()[0]))
+            if len(callers) > _MOST_CALLERS:
+                callers.pop(0).close()  # if that was a worker, it calls again
+    finally:
+        for link in callers:
+            link.close()
 
 
 def _hello_of(link: Link, cluster: Cluster) -> Hello | None:

@@ -122,6 +122,15 @@ def test_strays_junk_and_other_clusters_do_not_disturb_the_meeting(start):
         assert start(tasks[1]).result().shared == chief.result().shared
 
 
+def test_silent_strays_do_not_use_up_the_timeout(start):
+    tasks = local_cluster(2)
+    chief, address = start(tasks[0], timeout=8), host_and_port(tasks[0].addresses[0])
+    with ExitStack() as held:
+        for _ in range(20):
+            held.enter_context(eventually(lambda: socket.create_connection(address)))
+        assert start(tasks[1], timeout=8).result().shared == chief.result().shared
+
+
 def test_a_failure_reaches_everyone(start):
     tasks = local_cluster(3)
     peers = [future.result() for future in [start(task) for task in tasks]]
