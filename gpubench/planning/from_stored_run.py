@@ -37,13 +37,16 @@ def trained_run(reference: str | None, flags: Values) -> Result:
 
 
 def _latest_trained(store: RunStore, flags: Values) -> str:
-    """Return the run's folder. A custom model is matched by its file's contents, wherever that is now."""
+    """Return the run's folder. A custom model is matched by its file's contents, or else by its path."""
     wanted = {name: flags[name] for name in ("dataset", "tag") if name in flags}
-    model = models.parse(flags["model"]).identity() if "model" in flags else None
-    for run in reversed(store.history.results):
-        suits = wanted.items() <= run.config.items() and model in (None, run.workload.model)
-        if suits and run.mode == "train" and run.status == "ok":
-            return run.run_dir
+    runs = [run for run in store.history.results if run.mode == "train" and run.status == "ok"]
+    runs = [run for run in runs if wanted.items() <= run.config.items()]
+    if "model" in flags:
+        identity = models.parse(flags["model"]).identity()
+        unchanged = [run for run in runs if run.workload.model == identity]
+        runs = unchanged or [run for run in runs if run.config.get("model") == flags["model"]]
+    if runs:
+        return runs[-1].run_dir
     if "dataset" in flags:
         datasets.spec(flags["dataset"])  # refuses a misspelt name
     choice = as_flags({name: flags[name] for name in ("dataset", "model", "tag", "runs_dir") if name in flags})
@@ -91,8 +94,11 @@ def _plan_from(run: Result, mode: str, settings: Settings) -> Plan:
     """Return the plan that goes on from this run, if the run's weights fit its model."""
     plan = complete(mode, settings, source=run)
     if plan.model_identity != run.workload.model:
+        how = (
+            "has changed since" if plan.model.file and plan.config.model == run.config["model"] else "is another model"
+        )
         raise UsageError(
-            f"The weights of run {run.id} do not fit: it trained {run.workload.model}, not {plan.model_identity}."
+            f"The weights of run {run.id} do not fit: it trained {run.workload.model}, and {plan.config.model} {how}."
         )
     return plan
 

@@ -190,6 +190,8 @@ def _check_combinations(config: RunConfig, model: ModelSource, typed: Values) ->
         engine_choice.require(config.engine, "profiling", "A run with --tensorboard or --profile")
     if config.split_scheme != "patient" and config.dataset != "chestxray":
         raise UsageError(f"--split-scheme is for chestxray, not {config.dataset}.")
+    if "warmup_steps" in typed:
+        check_timed_steps(config.steps, config.warmup_steps)
     if config.mode == "train" and not (config.epochs or config.steps or config.seconds):
         raise UsageError("This run has no length. Give --epochs, --steps or --seconds.")
 
@@ -207,6 +209,14 @@ def _check_block_flags(config: RunConfig, model: ModelSource) -> None:
         raise UsageError("With --shard, --tensorboard cannot log the weight penalty. Use --optimizer adamw.")
     if config.lora and not is_installed("peft"):
         raise UsageError("--lora needs the package peft. Get it with pip install peft.")
+
+
+def check_timed_steps(steps: int | None, warmup_steps: int) -> None:
+    if steps is not None and warmup_steps >= steps:
+        raise UsageError(
+            f"No step would be timed: the run has {steps} steps and {warmup_steps} are warm-up. "
+            "Run longer, or lower --warmup-steps."
+        )
 
 
 def profile_steps(config: RunConfig) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from gpubench.engine_specs import ENGINES
 from gpubench.errors import DataError, UsageError
 from gpubench.planning import compatibility
 from gpubench.planning.compatibility import NO_DATASET
-from gpubench.planning.plan import Plan, profile_steps
+from gpubench.planning.plan import Plan, check_timed_steps, profile_steps
 from gpubench.protocol import Length
 
 MAX_STEPS = 2**31 - 1  # the step counter is an int32, so that the loop's condition is evaluated on the host
@@ -119,11 +119,7 @@ def _warmup_steps(plan: Plan, length: Length) -> int:
     """Return the number of warm-up steps. The default is capped at half of the run's shortest possible length."""
     config = plan.config
     if "warmup_steps" in plan.requested or plan.resume:
-        if length.last_step is not None and config.warmup_steps >= length.last_step:
-            raise UsageError(
-                f"No step would be timed: the run has {length.last_step} steps and {config.warmup_steps} are warm-up. "
-                "Run longer, or lower --warmup-steps."
-            )
+        check_timed_steps(length.last_step, config.warmup_steps)
         return config.warmup_steps
     ends = (length.last_step, config.stop_at and length.validate_every_steps)
     return int(min([config.warmup_steps, *(end // 2 for end in ends if end)]))

@@ -211,7 +211,6 @@ def test_a_run_can_be_replayed():
         (["train", "--dataset", "mnist"], "gpubench download --dataset mnist"),
         (["train", "--batch-size", 5000], "larger than the 1,258"),
         (["train", "--epochs", 1, "--warmup-steps", 9], "No step would be timed"),
-        (["train", "--steps", 5, "--warmup-steps", 5], "No step would be timed"),
         (["train", "--weights", "absent.h5"], "no such file"),
         (["train", "--runs-dir", Path(__file__) / "runs"], "Cannot write"),
         (["train", "--steps", 20, "--profile", "5:30"], "leaves no step"),

@@ -157,6 +157,7 @@ def test_slurm_tasks_on_one_host_share_out_its_gpus(four_gpus, monkeypatch):
         ({"steps": "1.5"}, "whole number"),
         ({"global_batch_size": 64, "cpu_replicas": 3}, "--global-batch-size 66"),
         ({"global_batch_size": 64, "batch_size": 8}, "not both"),
+        ({"steps": 5, "warmup_steps": 5}, "No step would be timed"),
         ({"cpu_replicas": 3, "all_reduce": "hierarchical"}, "even count"),
         ({"cpu_replicas": 2, "all_reduce": "nccl"}, "needs GPUs"),
         ({"cpu_replicas": 2, "local_workers": 2}, "single worker"),

@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from gpubench import models
 from gpubench.errors import UsageError
 from gpubench.planning import engine_choice
 from gpubench.planning.from_stored_run import resolve_eval
+from gpubench.result import WEIGHTS_FILE
+from gpubench.storage.runs.results import save_result
+from tests.made_up import WORKLOAD, made_up_result
 from tests.planning.test_plan import config
 
 FILE = Path(__file__).parents[1] / "custom_work.py"
@@ -84,6 +88,21 @@ def test_a_missing_package_gets_its_install_command(missing, flags, message, mon
 def test_the_variable_chooses_the_engine_unless_a_flag_does(monkeypatch):
     monkeypatch.setenv("GPUBENCH_ENGINE", "pytorch")
     assert (config().engine, config(engine="tf").engine) == ("torch", "tensorflow")
+
+
+def test_eval_says_that_a_models_file_has_changed_since_its_run(tmp_path):
+    (file := tmp_path / "net.py").write_text("def build(): ...")
+    (folder := tmp_path / "runs" / "trained").mkdir(parents=True)
+    (folder / WEIGHTS_FILE).touch()
+    model = f"{file}:build"
+    stored = {"model": model, "dataset": "digits", "engine": "torch", "batch_size": 8}
+    workload = WORKLOAD | {"model": models.parse(model).identity()}
+    save_result(made_up_result(mode="train", run_dir=str(folder), config=stored, workload=workload))
+    flags = {"gpus": "cpu", "model": model, "runs_dir": str(folder.parent)}
+    assert resolve_eval(None, flags).source
+    file.write_text("def build(): pass")
+    with pytest.raises(UsageError, match="has changed since"):
+        resolve_eval(None, flags)
 
 
 def test_published_weights_are_scored_with_a_model_and_data_and_without_a_run():
