@@ -247,7 +247,8 @@ def _compiler(facts: Facts) -> Iterator[Finding]:
 
 def _all_reduce(facts: Facts) -> Iterator[Finding]:
     if error := facts.error_of("all_reduce"):
-        fix = NCCL_FIX + facts.spec.fixes.all_reduce if facts.chosen else f"Use one replica. {_REINSTALL}"
+        on_gpus = f"{NCCL_FIX}{facts.spec.fixes.all_reduce} If NCCL will not load: {facts.spec.fixes.libraries}"
+        fix = on_gpus if facts.chosen else f"Use one replica. {_REINSTALL}"
         yield Finding("all-reduce", "failed", f"An all-reduce of known values failed: {error}", fix)
     elif "all_reduce" in facts.checks:
         yield Finding("all-reduce", "ok", "An all-reduce of known values gives the right sum.")

@@ -34,6 +34,7 @@ class Inventory:
     mask: str | None = None  # the value of `variable`
     maker: Maker = NVIDIA
     variable: str = "CUDA_VISIBLE_DEVICES"  # the one that chose `visible`
+    older_names: dict[str, str] = field(default_factory=dict)  # MIG instances' UUIDs, by MIG-GPU-uuid/gi/ci
 
     def has(self, code: str) -> bool:
         """Tell whether its problem is the one with this code."""

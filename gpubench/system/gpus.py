@@ -45,11 +45,12 @@ def discover(env: Mapping[str, str]) -> Inventory:
     listed = replace(nvml.list_cards(), mask=env.get(VARIABLE))
     if not listed.cards:
         return _without_nvidia(listed, env)
-    visible, notices = parse_visible(listed.mask, sorted(listed.cards, key=lambda gpu: gpu.bus_id or ""))
+    mask = listed.mask and ",".join(listed.older_names.get(entry.strip(), entry) for entry in listed.mask.split(","))
+    visible, notices = parse_visible(mask, sorted(listed.cards, key=lambda gpu: gpu.bus_id or ""))
     parsed = replace(listed, visible=visible, notices=listed.notices + notices)
     if not (visible or notices):
         return parsed
-    # CUDA has the last word: it numbers cards fastest first, and knows other names for MIG instances.
+    # CUDA has the last word: it numbers cards fastest first, and takes a split card's UUID for its first instance.
     answer = cuda_child.ask(env, "devices")
     known = {gpu.uuid[4:].lower(): gpu for gpu in listed.cards}
     if (uuids := answer.get("uuids")) and set(uuids) <= set(known):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ _PATHS = {
     pynvml.NVML_TOPOLOGY_SYSTEM: "between-sockets",
 }
 _DRIVER_FIX = (
-    "Reboot if it was just upgraded, or run `sudo modprobe nvidia`. Else look at `nvidia-smi`, `dmesg` and the "
-    "permissions of /dev/nvidia*. Under a scheduler, ask for a GPU; a container may need a restart."
+    "Reboot if it was just upgraded, or run `sudo modprobe nvidia`; after a kernel upgrade, reinstall it. Else look at "
+    "`nvidia-smi`, `dmesg` and the permissions of /dev/nvidia*. Under a scheduler, ask for a GPU; restart a container."
 )
 
 
@@ -57,32 +58,37 @@ def list_cards() -> Inventory:
     """Return the inventory as far as the driver knows it. It never raises."""
     try:
         with session():
-            return inventory_of(*_listing(), optional(pynvml.nvmlSystemGetDriverVersion), NVIDIA)
+            return _listing()
     except pynvml.NVMLError as error:
         return Inventory(problem=_problem(error))
 
 
-def _listing() -> tuple[list[Gpu], list[Notice]]:
+def _listing() -> Inventory:
+    older_names: dict[str, str] = {}
     gpus, notices = [], []
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
-            gpus += _devices(index)
+            gpus += _devices(index, older_names)
         except (pynvml.NVMLError, ValueError) as error:
             # A scheduler denies access to other jobs' cards. That needs no warning.
             if getattr(error, "value", None) != pynvml.NVML_ERROR_NO_PERMISSION:
                 notices.append(Notice("gpu-unreadable", f"The driver cannot read GPU {index}: {error}."))
-    return gpus, notices
+    version = optional(pynvml.nvmlSystemGetDriverVersion)
+    return replace(inventory_of(gpus, notices, version, NVIDIA), older_names=older_names)
 
 
-def _devices(index: int) -> list[Gpu]:
-    """Return the card, or in MIG mode its instances, as only they can compute."""
+def _devices(index: int, older_names: dict[str, str]) -> list[Gpu]:
+    """Return the card, or in MIG mode its instances, as only they can compute. Add theirs to `older_names`."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     if not optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0]):
         return [_gpu(handle, handle, index)]
     instances = []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with suppress(pynvml.NVMLError):  # an empty slot, or another job's instance
-            instances.append(_gpu(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot), handle, index))
+            part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+            instances.append(_gpu(part, handle, index))
+            ids = f"{pynvml.nvmlDeviceGetGpuInstanceId(part)}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
+            older_names[f"MIG-{pynvml.nvmlDeviceGetUUID(handle)}/{ids}"] = instances[-1].uuid
     if not instances:
         raise ValueError("it is in MIG mode and has no instance")
     return instances

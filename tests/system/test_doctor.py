@@ -70,6 +70,7 @@ def run(monkeypatch):
      0, {"xla-compiler-files": "warning"}, "nvidia-cuda-nvcc"),
     (inventory(), [], {"checks": {"xla": "odd"}}, 2, {"xla": "failed"}, "--no-xla"),
     (inventory(), [], {"checks": {"all_reduce": "got 11, not 111"}}, 2, {"all-reduce": "failed"}, "P2P"),
+    (inventory(), [], {"checks": {"all_reduce": "Unable to load NCCL"}}, 2, {"all-reduce": "failed"}, "and-cuda"),
     (inventory(), [], {"error": "hung", "stage": "all_reduce", "checks": {}},
      2, {"all-reduce": "failed"}, "hung"),
     (inventory(), [], {"error": "signal 4", "gpus": [], "checks": {}},

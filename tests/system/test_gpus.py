@@ -79,14 +79,15 @@ def test_a_mig_instance_is_a_device_and_a_process_sees_one(driver):
     driver(MIG=1, CUDA=-1)
     cards = discover(os.environ).cards
     assert [(gpu.index, gpu.memory_bytes >> 30) for gpu in cards] == [(0, 16), (1, 80), (2, 5), (2, 20)]
-    for mask in ("MIG-ee", "MIG-ee,MIG-dd"):
+    parent = cards[2].uuid.replace("MIG", "GPU").replace("d", "c")
+    for mask in ("MIG-ee", "MIG-ee,MIG-dd", f"MIG-{parent}/4/0"):
         assert visible_names(mask) == ["Split Card MIG 3g"]
     assert visible_names("0,2") == ["Split Card MIG 1g"]
 
 
-def test_a_mig_instances_older_name_is_left_to_cuda(driver, monkeypatch):
+def test_a_split_cards_own_uuid_is_left_to_cuda(driver, monkeypatch):
     driver(MIG=1, CUDA=-1)
-    instance, env = discover(os.environ).cards[3], {**os.environ, "CUDA_VISIBLE_DEVICES": "MIG-GPU-cccccccc/4/0"}
+    instance, env = discover(os.environ).cards[2], {**os.environ, "CUDA_VISIBLE_DEVICES": "GPU-cccccccc"}
     unconfirmed = discover(env)
     assert (unconfirmed.visible, codes(unconfirmed.notices)) == ([], ["visible-devices"])
     monkeypatch.setattr("gpubench.system.cuda_child.ask", lambda *_: {"uuids": [instance.uuid[4:]]})

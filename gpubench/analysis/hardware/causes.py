@@ -37,7 +37,8 @@ def causes_of(
     if any(is_implausible(figure, figure.rated) for figure in device.tests):
         seen = "It measured far above its rating, so the timing is wrong or the card is not the one named."
         yield "unknown", Cause("above-rating", seen, "Test again with another engine or version of it.")
-    yield from (("ok", cause) for cause in (*_link_faults(device), *_as_built(device)))
+    link = list(_link_faults(device)) or _slow_copies(device)
+    yield from (("ok", cause) for cause in (*link, *_as_built(device)))
 
 
 def _alarms(
@@ -50,8 +51,10 @@ def _alarms(
     if wrong:
         fix = f"Do not train on it. Undo any overclock and test again. {send if device.uuid else ''}".strip()
         yield "faulty", Cause("wrong-results", f"It computed {wrong:,} wrong result{'s' if wrong > 1 else ''}.", fix)
-    if state.new_memory_errors or state.remapping_failed:
-        yield "faulty", Cause("memory-errors", "Its memory had errors that it could not correct or remap.", send)
+    if errors := state.new_memory_errors:
+        yield "faulty", Cause("memory-errors", f"Uncorrected memory errors during the test: {errors:,}.", send)
+    elif state.remapping_failed:
+        yield "faulty", Cause("memory-errors", "It could not replace a bad row of its memory.", send)
     elif state.earlier_memory_errors:
         seen = f"Uncorrected memory errors before the test, since the driver loaded: {state.earlier_memory_errors:,}."
         yield "faulty", Cause("earlier-memory-errors", seen, reset)
@@ -114,16 +117,18 @@ def _unexplained(device: DeviceReport, reasons: set[str], memory_is_slow: bool) 
 
 
 def _link_faults(device: DeviceReport) -> Iterator[Cause]:
-    """Yield the first thing that holds its copies back."""
     built, state = built_link(device), device.state
-    copies = [figure for figure in device.tests if figure.test in COPIES and figure.pinned is not False]
-    fix = "Reseat the card; check any riser, and bifurcation in the BIOS."
     if built and state.pcie_width and state.pcie_width < built.width:
+        fix = "Reseat the card; check any riser, and bifurcation in the BIOS."
         yield Cause("narrow-link", f"Under load its PCIe link was x{state.pcie_width}, not x{built.width}.", fix)
-    elif built and state.pcie_generation and state.pcie_generation < built.generation:
+    if built and state.pcie_generation and state.pcie_generation < built.generation:
         seen = f"Under load its link ran at PCIe {state.pcie_generation}, not {built.generation}."
         yield Cause("old-link", seen, "Check the slot's generation in the BIOS, and any riser.")
-    elif any(figure.verdict == "slow" for figure in copies):
+
+
+def _slow_copies(device: DeviceReport) -> Iterator[Cause]:
+    copies = [figure for figure in device.tests if figure.test in COPIES and figure.pinned is not False]
+    if any(figure.verdict == "slow" for figure in copies):
         fix = "Stop other work on the host, and see in `lspci -t` whether the card shares a PCIe switch."
         yield Cause("slow-copies", "Its copies are slow, and the driver shows no fault in its link.", fix)
     elif not device.state.other_use and any(figure.value < (figure.expected_low or 0) for figure in copies):

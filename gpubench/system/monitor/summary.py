@@ -107,12 +107,16 @@ def label(gpu: Gpu) -> str:
 
 def throttle_notices(gpu: Gpu, usage: GpuUsage, spots: Weighted) -> list[Notice]:
     """Return a warning if heat or the power supply slowed the GPU. Reaching the power cap is normal."""
-    if any(reason.endswith("-thermal") for reason in usage.throttle_reasons):
-        peak = f", at up to {usage.peak_temperature_celsius:.0f} C" if usage.peak_temperature_celsius else ""
-        return [Notice("thermal-throttling", f"{label(gpu)} slowed itself for heat{peak}. Check its cooling.")]
     seen = _having(_of_gpu(spots, gpu), "throttle_reasons")
-    slowed = _mean([("hardware-slowdown" in listed, seconds) for listed, seconds in seen]) or 0.0
-    if "power-brake" in usage.throttle_reasons or slowed > SLOWDOWN_SHARE:
+
+    def share(reasons: set[str]) -> float:
+        return _mean([(not reasons.isdisjoint(listed), seconds) for listed, seconds in seen]) or 0.0
+
+    if thermal := {reason for reason in usage.throttle_reasons if reason.endswith("-thermal")}:
+        peak = f", at up to {usage.peak_temperature_celsius:.0f} C" if usage.peak_temperature_celsius else ""
+        when = f"during about {max(share(thermal), 0.01):.0%} of the timed work{peak}"
+        return [Notice("thermal-throttling", f"{label(gpu)} slowed itself for heat {when}. Check its cooling.")]
+    if "power-brake" in usage.throttle_reasons or share({"hardware-slowdown"}) > SLOWDOWN_SHARE:
         message = f"The hardware cut the clocks of {label(gpu)}. Check its power supply and cooling."
         return [Notice("hardware-slowdown", message)]
     return []

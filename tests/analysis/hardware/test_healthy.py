@@ -71,6 +71,17 @@ def test_the_same_card_with_a_fault_is_slow_in_just_the_tests_that_it_affects(sl
     assert (card.verdict, [found.code for found in card.causes]) == ("slow", [cause])
 
 
+def test_a_link_that_is_narrow_and_old_has_both_causes():
+    card = judged_h100(dict.fromkeys(COPY_TESTS, 0.25), pcie_width=8, pcie_generation=4)
+    assert [found.code for found in card.causes] == ["narrow-link", "old-link"]
+
+
+@pytest.mark.parametrize(("state", "words"), [({"new_memory_errors": 7}, ": 7."), ({"remapping_failed": True}, "row")])
+def test_a_memory_fault_says_what_to_tell_the_vendor(state, words):
+    (cause,) = judged_h100({}, **state).causes
+    assert cause.code == "memory-errors" and words in cause.seen
+
+
 def test_the_same_card_in_an_older_host_is_not_blamed():
     card = judged_h100(dict.fromkeys(COPY_TESTS, 0.5), pcie_generation=4, max_pcie_generation=4)
     assert (card.verdict, [cause.code for cause in card.causes]) == ("ok", ["older-host"])

@@ -95,7 +95,7 @@ def test_a_taken_or_hot_card_is_warned_of_and_unknown_bits_are_kept(driver, watc
     driver(BUSY=1, THROTTLE=0x441)
     resources, notices = watched(discover(os.environ).visible[:1])
     assert "process 4242, 6.0 GiB" in messages(notices)["gpu-in-use"]
-    assert "70 C" in messages(notices)["thermal-throttling"]
+    assert "100% of the timed work, at up to 70 C" in messages(notices)["thermal-throttling"]
     assert resources.gpus[0].throttle_reasons == ["0x400", "hardware-thermal"]
 
 
