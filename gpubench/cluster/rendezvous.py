@@ -71,7 +71,7 @@ def _as_chief(cluster: Cluster, chief: Hello, timeout: float) -> Connections:
 def _admit_workers(cluster: Cluster, listener: socket.socket, joined: dict[Link, Hello], timeout: float) -> None:
     """Add workers to `joined` until all have come, or the chief's or a worker's timeout has passed."""
     deadlines: dict[Any, float] = {listener: time.monotonic() + timeout}
-    callers: list[Link] = []  # those that have sent nothing yet
+    callers: list[Any] = []  # the links that have sent nothing yet
     listener.setblocking(False)
     try:
         while len(joined) < len(cluster.addresses) - 1 and (left := min(deadlines.values()) - time.monotonic()) > 0:
