@@ -308,3 +308,25 @@ def encoder_decoder():
 
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
     return BartForConditionalGeneration(BartConfig(vocab_size=TOKENS, **sizes))
+
+
+def tensorflow_unlike_outputs():
+    import keras
+
+    inputs = keras.Input((8, 8, 1))
+    x = keras.layers.Flatten()(inputs)
+    return keras.Model(inputs, [keras.layers.Dense(10)(x), keras.layers.Dense(4)(x)])
+
+
+def tensorflow_whole_numbers():
+    import keras
+
+    return keras.Sequential([keras.Input((8, 8, 1), dtype="int32"), keras.layers.Flatten(), keras.layers.Dense(10)])
+
+
+def tensorflow_without_biases():
+    """It returns zeros for a row of padding, whatever its weights."""
+    import keras
+
+    layers = [keras.layers.Embedding(TOKENS, 4, mask_zero=True), keras.layers.SimpleRNN(4, return_sequences=True)]
+    return keras.Sequential([keras.Input((None,), dtype="int64"), *layers, keras.layers.Dense(TOKENS, use_bias=False)])

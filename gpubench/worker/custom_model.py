@@ -162,6 +162,12 @@ class Trial(ABC):
         """Refuse outputs that are not a batch, or that look like features beside the real logits."""
         if outputs.shape[:1] != (2,):
             raise UsageError(f"{self.name} returns shape {outputs.shape} for two examples. Return a row for each.")
+        if (
+            self.returns_only_heads
+            and main.isdecimal()
+            and any(each.shape != outputs.shape for each in others.values())
+        ):
+            raise UsageError(f"{self.name} returns several unlike tensors. Return one, or name the main one `logits`.")
         fits = [
             name for name, other in others.items() if other.ndim == outputs.ndim and other.shape[-1] == task.outputs
         ]
@@ -196,6 +202,7 @@ class Trial(ABC):
     def _squashes(self, batch: np.ndarray) -> bool:
         """Tell whether the outputs lie between 0 and 1 whatever the weights, as only probabilities do."""
         normal, weights = np.random.default_rng(0).standard_normal, self.weights()
+        is_silent = True  # made-up zeros stay zeros in a model without biases, which shows nothing
         for _ in range(_REDRAWS):
             redrawn = {
                 place: weight * np.sign(normal(weight.shape, np.float32))
@@ -205,7 +212,8 @@ class Trial(ABC):
             outputs = self._outputs(batch, redrawn)
             if ((outputs < 0) | (outputs > 1)).any():
                 return False
-        return True
+            is_silent = is_silent and not outputs.any()
+        return not is_silent
 
     def _check_causal(self, task: Task, length: int) -> None:
         """Refuse a next-token model whose outputs change with later tokens, which it could copy."""

@@ -119,6 +119,19 @@ def test_a_keras_model_may_have_an_auxiliary_head():
     assert (run.warnings, run.logits.shape[1]) == (["outputs-left-out"], 10)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"), [("unlike_outputs", "several unlike tensors"), ("whole_numbers", "takes whole numbers")]
+)
+def test_a_keras_model_that_would_be_misread_is_refused(name, message):
+    with pytest.raises(UsageError, match=message):
+        tensorflow.model_for("train", **on_digits(f"tensorflow_{name}", normalize="none"))
+
+
+def test_outputs_that_are_always_zero_on_made_up_inputs_are_not_taken_for_probabilities():
+    model = tensorflow.model_for(model=f"{FILE}:tensorflow_without_biases", sequence_length=LENGTH)
+    assert model.task.kind == "language"
+
+
 def on_digits(name, **flags):
     return {"model": f"{FILE}:{name}", "dataset": "digits", "eval_every": 0} | flags
 

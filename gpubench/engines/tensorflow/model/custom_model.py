@@ -90,7 +90,7 @@ def load(job: Job, policy: str, channel: Channel) -> tuple[Any, Task]:
     if task.kind == "language":
         _apply_policy(model, "float32")  # a saved model's half precision would round like a leak
     task = _KerasTrial(model, job).completed_task(task, batch.numpy(), vocabulary, channel.warn)
-    if task.image and config.normalize != "none":
+    if task.image:
         # Made-up pixels need no right scale, and a run that has begun keeps the one that it had.
         settled = "normalize" in job.requested or config.mode == "synthetic" or job.resume or job.kind == "export"
         _check_scaling(model, None if settled else scaler, config)
@@ -207,8 +207,15 @@ def _image_shape(config: RunConfig, declared: tuple[Any, ...] | None, offered: S
 
 
 def _check_scaling(model: Any, scaler: str | None, config: RunConfig) -> None:
-    """Refuse a model for which --normalize would spoil the pixels."""
+    """Refuse a model that may not take pixels at all, or for which --normalize would spoil them."""
     name, inputs = config.model, getattr(model, "inputs", None)
+    if inputs and inputs[0].dtype in ("int32", "int64"):
+        raise UsageError(
+            f"{name} takes whole numbers, and no embedding or one-hot layer shows their range. "
+            "If they are pixels, declare the input as uint8 or float32."
+        )
+    if config.normalize == "none":
+        return
     if inputs and not tf.as_dtype(inputs[0].dtype).is_floating:
         raise UsageError(
             f"{name} takes {inputs[0].dtype} pixels, which would cut off what --normalize {config.normalize} leaves "
