@@ -131,6 +131,8 @@ def _restrict_to(
 def _refuse_labels(file: Path, quality: Quality, scores: np.ndarray) -> None:
     """Refuse a file whose scored columns, all or some, are the true labels."""
     values = np.unique(scores)
+    if len(values) <= 2 and (quality.mean_auc or 0) < _LABELS_AUC:
+        return  # a model's decisions, which may well be all right for a rare finding
     is_hard = np.isin(scores.T, values if len(values) <= 2 else (0, 1))  # also -1 and 1, or smoothed labels
     classes = zip(quality.classes, is_hard, strict=True)
     copied = [each.name for each, hard in classes if hard.all() and (each.auc or 0) >= _LABELS_AUC]

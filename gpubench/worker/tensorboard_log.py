@@ -14,7 +14,7 @@ from gpubench.protocol import Cycle, Job
 from gpubench.result import Block, Quality, Validation
 from gpubench.storage.atomic import make_folder
 from gpubench.worker.batches.images import read_examples
-from gpubench.worker.batches.source import open_source
+from gpubench.worker.batches.source import open_source, synthetic_batch
 from gpubench.worker.engine_api import Trainer
 from gpubench.worker.schedule import rate_at
 
@@ -31,10 +31,13 @@ class TensorBoardLog:
         self._written_at = 0.0
         self._loss = "cross_entropy" if task.loss in ("softmax", "sigmoid") else task.loss
         self._write(0, [])  # so that the import is off the clock
-        if job.dataset and task.image and task.inputs and task.inputs.shape[2] in (1, 3, 4):
-            source = open_source(job.config, task, job.dataset, "train", training=True)
-            images, _ = read_examples(source, *(part[:_IMAGES] for part in source.training_order().take(0, 1)))
-            row = np.concatenate(images, axis=1) * (255 / task.image.pixel_max)
+        if task.image and task.inputs and task.inputs.shape[2] in (1, 3, 4):
+            if job.dataset:
+                source = open_source(job.config, task, job.dataset, "train", training=True)
+                images, _ = read_examples(source, *(part[:_IMAGES] for part in source.training_order().take(0, 1)))
+            else:
+                images, _ = synthetic_batch(job.config, task, 0)
+            row = np.concatenate(images[:_IMAGES], axis=1) * (255 / task.image.pixel_max)
             Image.fromarray(row.round().astype(np.uint8).squeeze()).save(png := io.BytesIO(), "PNG")
             self._write(0, [{"tag": "input", "image": {"encoded_image_string": png.getvalue()}}])
 

@@ -84,7 +84,9 @@ def test_a_split_scores_its_own_rows_and_says_what_is_missing_or_left_out(labels
 
 
 def test_decisions_in_place_of_scores_get_a_warning(labels, logits, scored):
-    assert codes(scored(labels.names, (logits > 0).astype(int))) == ["hard-predictions"]
+    decisions = (logits > 0).astype(int)
+    decisions[:, 0] = labels.findings[:, 0]  # one finding without a mistake does not make them labels
+    assert codes(scored(labels.names, decisions)) == ["hard-predictions"]
 
 
 @pytest.mark.parametrize(("no", "yes"), [(0, 1), (-1, 1), (0.05, 0.95)])

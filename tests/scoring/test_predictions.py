@@ -40,6 +40,14 @@ def test_names_and_every_digit_come_back_and_no_cell_is_a_formula(path, name, fi
     assert not any(cell[0] in "=+-@" for row in csv.reader(path.read_text().splitlines()) for cell in row)
 
 
+def test_a_large_table_is_rounded_without_tying_what_is_near_0_or_1(path, monkeypatch):
+    monkeypatch.setattr(predictions, "EXACT_CELLS", 1)
+    values = np.array([[1 / 3, 1 - 1e-13], [1e-40 / 3, 0.0]])
+    write_predictions(path, ["a", "b"], CLASSES, values)
+    assert "a,0.333333333,0.9999999999999\n" in path.read_text()
+    np.testing.assert_allclose(read_predictions(path, ["a", "b"], CLASSES).scores, values, rtol=1e-8)
+
+
 @pytest.mark.parametrize(
     "text",
     [

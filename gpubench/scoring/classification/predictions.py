@@ -15,6 +15,8 @@ from gpubench.datasets.formats.tables import find_column, plain_name, read_table
 from gpubench.errors import DataError
 from gpubench.storage.atomic import replacing
 
+EXACT_CELLS = 5_000_000  # a larger table is rounded, which takes a third off its size
+_DIGITS = 9  # as many as the float32 outputs that the probabilities came from
 _NAME_TITLES = ("image", "image index", "image name", "image id", "file name", "file", "path", "name", "id")
 _PREFIXES = r"(prob(?:a|s|ability)?|pred(?:iction|icted)?|score|logits?|p)"
 _ESCAPED = ("=", "+", "-", "@", "#", "\t", "\r", "'")  # the starts of formulas and comments, and the escape itself
@@ -34,12 +36,13 @@ def write_predictions(
     probabilities: np.ndarray,
     title: str = "image",
 ) -> None:
-    """Write [n, classes] numbers as CSV, with every digit. `title` heads the names."""
+    """Write [n, classes] numbers as CSV, every digit kept up to EXACT_CELLS of them. `title` heads the names."""
     with replacing(path) as scratch, scratch.open("wb") as file:
         file.write(_text_cells([title, *classes]) + b"\n")
         for name, row in zip(names, probabilities, strict=True):
+            values = row if probabilities.size <= EXACT_CELLS else _rounded(row)
             # JSON numbers are valid in CSV, and msgspec formats them much faster than repr.
-            file.write(b"%s,%s\n" % (_text_cells([name]), msgspec.json.encode(row.tolist())[1:-1]))
+            file.write(b"%s,%s\n" % (_text_cells([name]), msgspec.json.encode(values.tolist())[1:-1]))
 
 
 def read_predictions(
@@ -83,6 +86,15 @@ def _text_cells(texts: Sequence[str]) -> bytes:
     line = io.StringIO()
     csv.writer(line).writerow("'" + text if text.startswith(_ESCAPED) else text for text in texts)
     return line.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")
+
+
+def _rounded(row: np.ndarray) -> np.ndarray:
+    """Round probabilities below 0.5 to _DIGITS significant digits.
+
+    Larger ones are kept exact, because values near 1 differ only in their last digits.
+    """
+    scale = 10.0 ** (_DIGITS - 1 - np.floor(np.log10(np.maximum(abs(row), 1e-290), dtype=np.float64)))
+    return np.where(row < 0.5, np.round(row * scale) / scale, row)
 
 
 def _class_columns(path: Path, header: list[str], classes: Sequence[str]) -> tuple[list[int], bool]:

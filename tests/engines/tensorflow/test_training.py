@@ -81,6 +81,12 @@ def test_tensorboard_reads_the_events_and_the_profile_is_written():
     assert sum(block.steps for block in run.record.blocks) == 27 - 10 - 2
 
 
+def test_tensorboard_shows_a_synthetic_runs_inputs_too():
+    run = trained("synthetic", model="mlp", dataset="digits", steps=12, tensorboard=True)
+    [picture] = EventAccumulator(str(Path(run.job.run_dir) / "tensorboard")).Reload().Images("input")
+    assert Image.open(io.BytesIO(picture.encoded_image_string)).size == (6 * 8, 8)
+
+
 def test_diagnose_measures_each_variant_and_a_planted_delay_is_a_floor():
     job = job_for(model="mlp", dataset="digits", cpu_replicas=2, seconds=0.5, input_delay=0.01, prefetch=0)
     events = []
