@@ -16,6 +16,7 @@ LINE_SHARE = 0.05
 _WAITING_SHARE = 0.5  # a loader with less CPU time than this, for each second of work, is waiting for something
 _SATURATED_PERCENT = 85
 _IDLE_GPU = 0.7
+_LOOP_PARTS = ("input", "backward", "optimizer", "compute")
 
 
 def _compute_share(shares: Shares) -> float:
@@ -39,7 +40,8 @@ def verdict_of(shares: Shares, steps: int, gpu_busy: float | None) -> tuple[Verd
         return verdict, f"{name} takes {share:.0%} of a step."
     if gpu_busy is not None and max(shares["input"], host) >= BOUND_SHARE:
         return "compute-bound", f"The GPU is busy for {gpu_busy:.0%} of the time."
-    return "compute-bound", f"Compute takes {_compute_share(shares):.0%} of a step."
+    evaluation = f", and evaluation {shares['evaluation']:.0%}" if shares["evaluation"] >= 0.005 else ""
+    return "compute-bound", f"Compute takes {_compute_share(shares):.0%} of a step{evaluation}."
 
 
 def suggestions(
@@ -91,10 +93,12 @@ def _for_input(script: Script, process: WatchedProcess, result: Result) -> tuple
 
 def _for_host(script: Script, process: WatchedProcess) -> Iterator[Change]:
     for line in script.lines:
-        share = own_python_share(process, (line.file, line.line, line.function))
-        if share >= LINE_SHARE and not line.waits_for_gpu:
-            reason = f"Python under {line.place} takes {share:.0%} of a step. If it logs or measures, do so less often."
-            yield _change("less-often", reason, share)
+        place = line.file, line.line, line.function
+        if (share := own_python_share(process, place)) >= LINE_SHARE and not line.waits_for_gpu:
+            what, fix = line.place, "If it logs or measures, run it less often."
+            if any(hooked in _LOOP_PARTS and at == place for hooked, _, at in process.samples):  # such as `fit`
+                what, fix = f"The library's own Python under {what}", "Log less often, or use a larger batch."
+            yield _change("less-often", f"{what} takes {share:.0%} of a step. {fix}", share)
     for part, verb in (("evaluation", "Evaluate"), ("checkpoint", "Save")):
         if (share := script.shares[part]) >= WORTH_SHARE:
             yield _change(f"{part}-less-often", f"{verb} less often: it takes {share:.0%} of the time.", share)

@@ -200,7 +200,12 @@ def test_a_line_that_runs_the_whole_loop_can_gain_only_its_own_python():
     samples = [("other", "other", LOOP, 0.3), ("compute", "compute", LOOP, 0.7)]
     (change,) = judged(process({"other": 0.3, "compute": 0.7}, samples=samples)).script.suggestions
     assert change.max_gain == pytest.approx(1 / 0.7)
-    assert "30% of a step" in change.reason
+    assert "library's own Python" in change.reason
+
+
+def test_a_compute_bound_script_that_mostly_evaluates_is_told_so():
+    reason = judged(process({"forward": 0.2, "evaluation": 0.8})).script.reason
+    assert reason == "Compute takes 20% of a step, and evaluation 80%."
 
 
 def test_compute_that_may_hide_input_says_so():
