@@ -158,3 +158,11 @@ def large_ids_pipeline(batch_size, split):
 
 def leaking_pipeline(batch_size, split):
     return torch_pipeline(batch_size, "train")
+
+
+def last_rank_scores_pipeline(batch_size, split):
+    """Its scored parts are one shard, which goes to the last rank."""
+    from torch import distributed
+
+    is_last = not distributed.is_initialized() or distributed.get_rank() == distributed.get_world_size() - 1
+    return torch_pipeline(batch_size, split) if is_last or split == "train" else []

@@ -1,5 +1,8 @@
 """`gpubench estimate`, with a real worker to trace the model."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from gpubench.execution.fitting import Tracer
@@ -79,3 +82,14 @@ def test_an_eager_model_of_transformers_skips_the_masked_half_of_attention(tmp_p
     plan = resolve("synthetic", flags)
     two_products_in_three_passes = 2 * 3 * 2 * 64 * 64 * 32
     assert Tracer.of_plan(plan).of(plan.config).flops["attention"] == two_products_in_three_passes / 2
+
+
+def test_an_estimate_from_a_run_starts_at_its_throughput_if_its_card_is_known():
+    run = gpubench("synthetic", "--engine", "torch", "--model", "mlp", "--gpus", "cpu", "--steps", 20, "--json")
+    unused = gpubench("estimate", run["id"], "--card", "T4", "--json")
+    assert (unused["run"], [notice["code"] for notice in unused["warnings"]]) == (None, ["run-unused"])
+    run["devices"] |= {"kind": "gpu", "name": "Tesla T4"}
+    Path(run["run_dir"], "result.json").write_text(json.dumps(run))
+    used = gpubench("estimate", run["id"], "--card", "T4", "--json")
+    assert used["run"] == run["id"]
+    assert used["cards"][0]["examples_per_second"] == pytest.approx(run["throughput"]["examples_per_second"])

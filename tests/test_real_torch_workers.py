@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from gpubench.cluster.membership import local_cluster
+from tests import custom_work
 from tests.jobs import assert_same
 from tests.real_command import checkpoint_in, finish, gone, gpubench, start, wait_for, weights_of
 
@@ -70,6 +71,14 @@ def test_a_run_survives_a_killed_replica_and_a_stuck_one_by_resuming(tmp_path):
     resumed = gpubench("train", "--resume", failed["run_dir"], "--json", "--checkpoint-every", 600)
     assert resumed["quality"] == unbroken["quality"]
     assert_same(weights_of(resumed), weights_of(unbroken))
+
+
+def test_a_replica_whose_shard_is_empty_adds_nothing_to_the_score():
+    data = f"{custom_work.__file__}:last_rank_scores_pipeline"
+    run = gpubench(*TRAIN, "--model", "mlp", "--dataset", data, "--batch-size", 48, "--steps", 30, "--cpu-replicas", 2)
+    right = predictions(run).to_numpy().argmax(axis=1) == custom_work.points("test")[1]
+    assert (run["quality"]["examples"], run["quality"]["accuracy"]) == (256, right.mean())
+    assert right.mean() > 0.8
 
 
 @pytest.mark.parametrize(("model", "accumulate"), [("dnn", 1), ("mlp", 2)], ids=["whole step", "loss and backward"])
