@@ -56,7 +56,12 @@ def variants(side, model):
         one_thread = {"scan": True, "variables": {"PJRT_NPROC": "1"}}
         return {"step": {}, "scan": {"scan": True}, "scan, one thread": one_thread}
     if dense:
-        return {"all threads": {}, "one thread": {"intra_op_threads": 1}}
+        one_thread = {"intra_op_threads": 1}
+        whole = {"compile_update": True, "compile_options": {"fallback_random": True}}
+        compiled_too = {"one thread, compiled update": one_thread | whole} if side == "compile" else {}
+        return {"all threads": {}, "one thread": one_thread} | compiled_too
+    if side == "compile" and family.language:
+        return {"default": {}, "compiled update": {"compile_update": True}}
     if side == "eager" and family.convolutional:
         return {"channels last": {}, "channels first": {"data_format": "channels_first"}}
     if side == "compile" and model == "cnn":  # Inductor's own random numbers can be slower than eager's
@@ -204,7 +209,7 @@ def main():
     options, ceiling_flops, failed = parse(), None, False
     print(f"{cpu_name()}, {usable_cores()} cores. Ratios are gpubench's rate over the other's.", flush=True)
     if "ceiling" in options.sides:
-        plans = (WORKLOADS["mnist-cnn"].plan(engine=name) for name in ("tensorflow", "torch"))
+        plans = (WORKLOADS["mnist-cnn"].plan(**ENGINES[name][1]) for name in options.engines)
         ceiling_flops = max(ceiling(plan, lambda event: None) for plan in plans)
         print(f"Matrix-multiply ceiling: {ceiling_flops / 1e9:.1f} GFLOP/s.")
     print()

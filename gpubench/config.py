@@ -246,7 +246,7 @@ class RunConfig(ProcessConfig):
     loss_scale: str = _devices("dynamic", str, "Loss scale for fp16: dynamic, or a fixed number.", LOOP, metavar="N")
     xla: bool = _devices(False, bool, "Compile with XLA. Default: on, except where it slows a CPU.",
                          traits=Is.SPEED | Is.TWO_WAY, engine="tensorflow")
-    compile: bool = _devices(False, bool, "Compile with torch.compile, for --engine torch. Default: on where it pays.",
+    compile: bool = _devices(False, bool, "Compile with torch.compile, for --engine torch. Default: in some long CPU runs.",
                              traits=Is.SPEED | Is.TWO_WAY, engine="torch")
     shard: bool = _devices(False, bool, "Shard a transformer's weights and optimizer over all replicas, by FSDP2.",
                            traits=Is.SPEED | Is.IDENTITY | Is.NOT_LEARNING | Is.TWO_WAY, engine="torch")

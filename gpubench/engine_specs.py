@@ -89,6 +89,7 @@ class EngineSpec:
     compile_setting: str = ""  # the switch for its compiler, if it has one
     compiler: str = ""
     compiles_on_gpus: bool = False  # by default
+    other_cpu_products: tuple[str, ...] = ()  # fp32 products by a second library, which may be the faster one
     fixes: Fixes = Fixes()
     instead: Mapping[str, str] = {}  # what to do in place of another engine's setting
     capabilities: tuple[Capability, ...] = ("scoring", "profiling", "kernels")

@@ -37,7 +37,7 @@ class HardwareWork(Struct, frozen=True, kw_only=True):
     """What a hardware job measures."""
 
     tests: list[TestName]
-    precisions: list[list[str]]  # of each replica's matrix products: "fp32", "tf32", "fp16" or "bf16"
+    precisions: list[list[str]]  # of each replica's matrix products: "fp32", "tf32", "fp16", "bf16" or an engine's own
     free_bytes: list[int]  # of each replica
     near_cores: list[list[int]] = []  # of each GPU: those of its own socket, where Linux says
     all_reduce: bool = False

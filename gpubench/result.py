@@ -343,6 +343,10 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
         return self.engine and (self.machine.versions.get(self.engine) or self.tuning.get(f"{self.engine}_version"))
 
     @property
+    def is_compiled(self) -> bool:
+        return bool(self.config.get("xla") or self.config.get("compile"))
+
+    @property
     def sequence_length(self) -> int | None:
         """The tokens in each example of a language run. None for other tasks."""
         return (self.model and self.model.sequence_length) or self.workload.sequence_length

@@ -54,8 +54,10 @@ def optimizer_for(run, weights):
 
 
 def main(settings):
-    """`settings` are a run's, with its task's shapes, the device, and perhaps `compile_options` or `from_bytes`."""
-    run = SimpleNamespace(**{"compile_options": None, "from_bytes": False} | json.loads(settings))
+    """`settings` are a run's, with its task's shapes, the device, and perhaps the three that have defaults here."""
+    run = SimpleNamespace(
+        **{"compile_options": None, "compile_update": False, "from_bytes": False} | json.loads(settings)
+    )
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
     if run.intra_op_threads:
@@ -77,7 +79,7 @@ def main(settings):
     update = optimizer.step
     if run.compile:
         loss_of = torch.compile(loss_of, dynamic=False, options=run.compile_options)
-        update = torch.compile(update) if run.optimizer == "rmsprop" else update
+        update = torch.compile(update) if run.optimizer == "rmsprop" or run.compile_update else update
 
     def run_turn():
         total = torch.zeros((), device=run.device)

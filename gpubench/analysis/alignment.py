@@ -25,7 +25,7 @@ class Variant(Series):
     def facts(self) -> tuple[object, ...]:
         """What a partner should share, most important first."""
         key, newest = self.key, self.runs[-1]
-        compiled = key.xla or bool(newest.config.get("xla"))  # the key leaves out XLA that is the CPU's default
+        compiled = key.xla or newest.is_compiled  # the key leaves out compiling that is the CPU's default
         devices = key.replicas, key.kind, key.workers
         return key.workload.engine, key.workload.model, *devices, compiled, model_file(newest)
 

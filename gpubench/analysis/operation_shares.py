@@ -17,7 +17,8 @@ _KINDS = {
     "dropout": r"dropout|bernoulli",
     "loss": r"cross_?entropy|nll_?loss|log_?softmax|mse_?loss|logistic_loss",
     "convolution": r"conv[123]d[^/]*$|convolution[^/]*$|fprop|dgrad|wgrad|winograd|scudnn",
-    "matrix product": r"(matmul|gemm|gemv|einsum)[^/]*$|^dot|nvjet|aten::(linear|\w*mm)$|mmbackward|^triton_tem",
+    "matrix product": r"(matmul|gemm|gemv|einsum)[^/]*$|^dot|nvjet|aten::(linear|\w*mm)$|mmbackward|^triton_tem"
+    r"|^gpubench::product",
     "library calls under XLA": r"^ynn_fusion",  # the CPU's matrix products, convolutions and sums, which it names alike
     "pooling": r"pool[^/]*$",
     "embedding": r"(embedding|gather|segmentsum)[^/]*$",

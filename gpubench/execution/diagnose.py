@@ -101,7 +101,8 @@ def ceiling(plan: Plan, on_event: OnEvent) -> float:
     """Return one device's peak FLOP/s. It uses a fresh worker, because the run's may be limited to one thread."""
     config, has_tf32 = plan.config, has_tensor_cores("tf32", plan.gpus[:1])
     precision = "tf32" if config.precision == "fp32" and config.tf32 and has_tf32 else config.precision
-    work = HardwareWork(tests=["matmul"], precisions=[[precision]], free_bytes=[_CEILING_BYTES])
+    others = ENGINES[config.engine].other_cpu_products if (plan.devices.kind, precision) == ("cpu", "fp32") else ()
+    work = HardwareWork(tests=["matmul"], precisions=[[precision, *others]], free_bytes=[_CEILING_BYTES])
     tflops = []
 
     def collect(event: AnyEvent) -> None:
@@ -111,4 +112,4 @@ def ceiling(plan: Plan, on_event: OnEvent) -> float:
 
     with scratch_folder() as folder:
         run_job(hardware_job(config.engine, _first_device(plan.devices), folder, work), collect)
-    return tflops[0] * 1e12
+    return max(tflops) * 1e12

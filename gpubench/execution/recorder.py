@@ -181,8 +181,8 @@ class Recorder:
             self.intervals += [event.timed] if event.timed else []
         elif isinstance(event, Warned):
             self.warn(event.notice)
-            if event.notice.code == "xla-off":  # the result states what ran, not what was planned
-                self.update(config=self.result.config | {"xla": False})
+            if event.notice.code in ("xla-off", "compile-off"):  # the result states what ran, not what was planned
+                self.update(config=self.result.config | {event.notice.code.removesuffix("-off"): False})
         elif isinstance(event, Measured):
             self.trace = msgspec.convert(event.values.get("trace"), StepTrace | None)
         elif isinstance(event, Finished):

@@ -19,6 +19,7 @@ from gpubench.system.machine import usable_cores
 TINY_MULTIPLY_ADDS = 4_000_000
 # torch.compile's first start on a CPU takes about as long as it saves in this many steps of the smallest model.
 LONG_STEPS = 50_000
+LONG_EXAMPLES = 32 * LONG_STEPS
 
 
 def step_of(mode: str, model: ModelSource, settings: Settings, placement: Placement) -> StepFacts:
@@ -51,12 +52,15 @@ def _step_kind(model: ModelSource, settings: Settings, devices: Devices) -> Step
 
 
 def _is_long(settings: Settings) -> bool:
-    """Tell whether the run surely takes LONG_STEPS, which is not known of a timed run or of epochs of a user's data."""
-    examples = datasets.spec(settings["dataset"]).train_examples or 0
-    steps_in = {"steps": 1, "epochs": examples / settings["global_batch_size"], "seconds": 0}
-    return (
-        min((settings[name] * each for name, each in steps_in.items() if settings.get(name)), default=0) >= LONG_STEPS
-    )
+    """Tell whether a run is surely long. That is not known of a timed one, of --stop-at, or of a user's epochs.
+
+    Epochs are judged by their examples, so that the rows of a sweep over batch sizes are all compiled or all eager.
+    """
+    if settings.get("seconds") or settings.get("stop_at"):
+        return False
+    steps, epochs = settings.get("steps") or 0, settings.get("epochs") or 0
+    examples = epochs * (datasets.spec(settings["dataset"]).train_examples or 0)
+    return bool(steps or epochs) and (not steps or steps >= LONG_STEPS) and (not epochs or examples >= LONG_EXAMPLES)
 
 
 def has_compiler(variable: str, default: str) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 Tensor = Any
 MIB = 2**20
 # The largest error of a product's entry, as a share of a typical entry. Rounding alone stays well below.
-_TOLERANCE = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 5e-2, "bf16": 2e-1}
+_TOLERANCE = {"fp32": 1e-3, "fp32-onednn": 1e-3, "tf32": 2e-2, "fp16": 5e-2, "bf16": 2e-1}
 _ROWS_CHECKED_ON_HOST = 8
 _SPARE_BUFFERS = 4  # that a full device gives back, for a product under way and for its check
 

@@ -8,18 +8,20 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from gpubench.engine_specs import ENGINES
-from gpubench.errors import GpubenchError
+from gpubench.errors import DeviceError, GpubenchError
 from gpubench.protocol import NCCL_FIX, Failed, Finished, Job, Phase, ProcessJob
 from gpubench.system.driver import optional
 from gpubench.system.gpus import fullest_share
 from gpubench.worker.channel import Channel, open_channel
 from gpubench.worker.custom_model import is_out_of_memory
-from gpubench.worker.engine_api import Engine
+from gpubench.worker.engine_api import Engine, Replicas
 
 _DISK_FULL = re.compile(r"No space left|Disk quota|File too large")
 # NCCL's segments are /dev/shm/nccl-*, and those of a DataLoader's workers /torch_* within it.
@@ -51,8 +53,24 @@ def run_job(engine: Engine, job: ProcessJob, channel: Channel) -> Finished:
     if job.kind == "export":  # the one job that is written for a single engine
         return engine.export(job, channel)  # type: ignore[attr-defined]
     run = importlib.import_module(f"gpubench.worker.jobs.{job.kind}").run
-    started = () if job.kind == "probe" else (engine.start(job, channel),)
-    return run(engine, job, *started, channel)
+    if job.kind == "probe":  # it starts the engine itself
+        return run(engine, job, channel)
+    replicas = engine.start(job, channel)
+    if isinstance(job, Job) and job.tuning.whole_step and "compile" not in job.requested:
+        job = _eager_if_need_be(engine, job, replicas, channel)
+    return run(engine, job, replicas, channel)
+
+
+def _eager_if_need_be(engine: Engine, job: Job, replicas: Replicas, channel: Channel) -> Job:
+    """Turn compiling off where it is only a default, and does not work on this machine."""
+    channel.send(Phase(name="Checking the compiler"))
+    try:
+        engine.check_operations(replicas, compiled=True)
+    except (DeviceError, OSError) as error:
+        channel.warn("compile-off", f"The run is eager, and so slower. {error}")
+        config, tuning = replace(job.config, compile=False), replace(job.tuning, whole_step=None)
+        return structs.replace(job, config=config, tuning=tuning)
+    return job
 
 
 def failure_of(error: BaseException, uuids: Sequence[str] = ()) -> Failed:

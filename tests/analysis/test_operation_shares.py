@@ -15,7 +15,14 @@ NAMES = {
         "ConvolutionBackward0",
         "sm90_xmma_fprop_implicit_gemm_f16f16_f16f32_f32_nhwckrsc_nhwc",
     ],
-    "matrix product": ["cnn/dense/Relu/_MklNativeFusedMatMul", "dot.3", "AddmmBackward0", "aten::linear", "nvjet_tst"],
+    "matrix product": [
+        "cnn/dense/Relu/_MklNativeFusedMatMul",
+        "dot.3",
+        "AddmmBackward0",
+        "aten::linear",
+        "gpubench::product",
+        "nvjet_tst",
+    ],
     "attention": [
         "gpt-mini/attention_1/MatMul/BatchMatMulV2",
         "aten::scaled_dot_product_attention",

@@ -36,6 +36,8 @@ def test_a_family_may_be_for_one_engine_alone():
         ({"config": "cifar10-resnet32"}, True, True),
         ({"steps": 50_000}, True, True),
         ({"epochs": 26}, False, None),
+        ({"batch_size": 1024}, True, True),
+        ({"stop_at": 0.9}, False, None),
         ({"seconds": 3600}, False, None),
         ({"config": "cifar10-dnn"}, False, None),
         ({"config": "mnist-cnn", "epochs": 1000}, False, None),

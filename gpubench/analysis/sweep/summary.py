@@ -7,6 +7,7 @@ from gpubench.analysis.rates import geometric_mean, ratio
 from gpubench.analysis.sweep.cells import CARD, NAME, SweepRow, cell_key, label_of, quality_fell, rows_of, setup_of
 from gpubench.analysis.sweep.scaling import gaps, scaling_notices, scalings
 from gpubench.analysis.sweep.slow_gpus import card_notices, cards
+from gpubench.engine_specs import ENGINES
 from gpubench.metrics import METRICS
 from gpubench.result import Notice, Result
 
@@ -38,15 +39,17 @@ def _row_notices(rows: Sequence[SweepRow]) -> Iterator[Notice]:
 
 
 def _unlike_rows(rows: Sequence[SweepRow]) -> Iterator[Notice]:
-    """Warn of differences that no label shows: each preset brings its own data, and XLA's default follows the cell."""
+    """Warn of differences that no label shows: a preset brings its own data, and compiling may follow the cell."""
     for table in grouped((row for row in rows if row.runs), lambda row: row.cell.get(NAME)).values():
         datasets = {row.example.data.name for row in table if not row.cell.keys() & {"dataset", "config"}}
         if len(datasets) > 1:
             yield Notice("unlike-data", f"The rows ran on {' and '.join(sorted(datasets))}. Give --dataset to hold it.")
-        runs = [row.example for row in table if "xla" not in row.cell]
+        runs = [row.example for row in table if not row.cell.keys() & {"xla", "compile"}]
         for alike in grouped(runs, _model_and_device).values():
-            if len({bool(run.config.get("xla")) for run in alike}) > 1:
-                message = "By default XLA is on for only some rows, and ratios include that. Give --no-xla to hold it."
+            if len({run.is_compiled for run in alike}) > 1:
+                spec = ENGINES[alike[0].config.get("engine", "tensorflow")]
+                message = f"By default {spec.compiler} is on for only some rows, and ratios include that."
+                message += f" Give --no-{spec.compile_setting} to hold it."
                 yield Notice("unlike-xla", message)
 
 

@@ -17,7 +17,7 @@ _library.impl("product", lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b.t(
 _library.impl("product", lambda a, b: a.new_empty(len(a), b.shape[1]), "Meta")
 
 
-def _product(left: Tensor, right: Tensor) -> Any:
+def onednn_product(left: Tensor, right: Tensor) -> Any:
     """Multiply large matrices with oneDNN. PyTorch's default, MKL, takes twice as long on AMD's processors."""
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if not has_onednn or left.numel() * right.shape[1] < LEAST_FOR_ONEDNN:
@@ -26,7 +26,7 @@ def _product(left: Tensor, right: Tensor) -> Any:
 
 
 def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Any:
-    product = _product(left, right)
+    product = onednn_product(left, right)
     return product if product is NotImplemented else product + bias
 
 
@@ -62,7 +62,7 @@ def _batch_norm_backward(upstream: Tensor, x: Tensor, scale: Tensor, *statistics
 
 
 REPLACEMENTS = {
-    torch.ops.aten.mm.default: _product,
+    torch.ops.aten.mm.default: onednn_product,
     torch.ops.aten.addmm.default: _product_with_bias,
     torch.ops.aten.native_batch_norm.default: _batch_norm,
     torch.ops.aten.native_batch_norm_backward.default: _batch_norm_backward,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from gpubench.engines.torch.cpu_operations import onednn_product
 from gpubench.engines.torch.model.network import DTYPES
 from gpubench.engines.torch.replicas import Replicas
 
@@ -14,9 +15,11 @@ class KernelDevice:
     def __init__(self, replicas: Replicas) -> None:
         self._device, self.wait = replicas.device, replicas.wait
         self.on_gpu = self.pins = replicas.on_gpu
+        self._uses_onednn = False
 
     def put(self, array: np.ndarray, precision: str = "fp32") -> Tensor:
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        self._uses_onednn = precision == "fp32-onednn"
         return torch.tensor(array, device=self._device).to(DTYPES.get(precision, torch.float32))
 
     def on_host(self, array: np.ndarray) -> Tensor:
@@ -46,6 +49,8 @@ class KernelDevice:
     def multiply(self, a: Tensor, b: Tensor, spare: Tensor | None = None) -> Tensor:
         if self.on_gpu:
             torch.cuda.set_device(self._device)  # each thread has its own current device
+        if self._uses_onednn and (product := onednn_product(a, b)) is not NotImplemented:
+            return product
         return torch.mm(a, b, out=spare)
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:

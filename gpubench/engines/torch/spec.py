@@ -23,6 +23,7 @@ class _PyTorch(EngineSpec):
     pipelines = ("packed", "pillow", "python")
     file_pipeline = shard_pipeline = "pillow"
     compile_setting, compiler = "compile", "torch.compile"
+    other_cpu_products = ("fp32-onednn",)  # convolutions and a whole step use oneDNN, and `torch.mm` MKL
     instead = {
         "xla": "Use --compile.",
         "eager": "Leave it out: PyTorch is eager unless it is given --compile.",

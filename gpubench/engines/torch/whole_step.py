@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpubench.engines.torch.cpu_operations import REPLACEMENTS
 from gpubench.engines.torch.model.network import Network
 from gpubench.engines.torch.optimizers import step_constants, update_in_place
 from gpubench.worker.schedule import CLIP_EPSILON
@@ -47,8 +48,6 @@ class WholeStep:
             # Imported here because the compiler takes a second to import, which an eager run need not pay.
             from torch import _inductor
             from torch.fx.experimental.proxy_tensor import make_fx
-
-            from gpubench.engines.torch.cpu_operations import REPLACEMENTS
 
             graph = make_fx(self._step, REPLACEMENTS, tracing_mode="fake")(*arguments)
             # With PyTorch's own generator, dropout draws what it would in an eager run.

@@ -163,6 +163,8 @@ def test_data_that_differs_without_being_an_axis_is_pointed_out():
 def test_xla_that_comes_and_goes_along_another_axis_is_pointed_out():
     on, off = {"config": {"model": "dnn", "xla": True}}, {"config": {"model": "dnn", "xla": False}}
     assert codes(runs({"accumulate": 1}, 1, **on) + runs({"accumulate": 2}, 1, **off)) == ["unlike-xla"]
+    compiled, eager = ({"config": {"model": "dnn", "engine": "torch", "compile": flag}} for flag in (True, False))
+    assert codes(runs({"accumulate": 1}, 1, **compiled) + runs({"accumulate": 2}, 1, **eager)) == ["unlike-xla"]
     assert codes(runs({"xla": True}, 1, **on) + runs({"xla": False}, 1, **off)) == []
 
 

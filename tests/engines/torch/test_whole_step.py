@@ -2,12 +2,17 @@
 
 import pytest
 import torch
+from msgspec import structs
 from torch import _inductor, nn
 
-from gpubench.engines.torch import cpu_operations
+from gpubench.engines.torch import cpu_operations, engine
 from gpubench.engines.torch.model import layers
-from gpubench.protocol import Length, Stepped
-from tests.engines.torch.harness import job_for, model_for, run_job, trained
+from gpubench.errors import DeviceError
+from gpubench.protocol import Length, Ready, Stepped, Warned
+from gpubench.worker import serve
+from gpubench.worker.channel import Channel
+from gpubench.worker.kernels import MatrixProduct
+from tests.engines.torch.harness import REPLICAS, job_for, model_for, run_job, trained
 from tests.jobs import assert_same
 
 DIGITS = {"dataset": "digits", "steps": 6, "no_eval": True}
@@ -82,3 +87,26 @@ def test_dropout_drops_its_share_afresh_each_step_and_keeps_the_mean(rate):
     for other in (second, first.roll(1, 1)):
         assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(rate**2, abs=0.01)
     assert torch.equal(layer.eval()(ones), ones)
+
+
+@pytest.mark.parametrize("error", [DeviceError("no C++ compiler"), NotADirectoryError("the compiler's cache")])
+def test_a_failing_compiler_leaves_the_run_eager_unless_it_was_asked_for(error, graphs, monkeypatch):
+    def check(replicas, *, compiled):
+        if compiled:
+            raise error
+
+    monkeypatch.setattr(engine, "check_operations", check)
+    monkeypatch.setattr(engine, "start", lambda job, channel: REPLICAS)
+    job, events = job_for(**DIGITS, model="mlp", compile=True), []
+    with pytest.raises(type(error)):
+        serve.run_job(engine, job, Channel(events.append))
+    serve.run_job(engine, structs.replace(job, requested=[]), Channel(events.append))
+    (tuning,) = [event.tuning for event in events if isinstance(event, Ready)]
+    assert (tuning["step"], tuning["whole_step"], graphs) == ("eager", None, [])
+    assert [event.notice.code for event in events if isinstance(event, Warned)] == ["compile-off"]
+
+
+def test_the_ceilings_second_product_is_onednns_and_right(monkeypatch):
+    product = MatrixProduct(engine.devices(REPLICAS)[0], 256, "fp32-onednn")
+    monkeypatch.delattr(torch, "mm")
+    assert (product.run_checked(2), product.wrong()) == (0, False)
