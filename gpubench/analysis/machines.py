@@ -132,9 +132,8 @@ def _short_label(run: Result) -> str:
 
 def _facts(run: Result, varied: Sequence[str]) -> list[str]:
     """Word each fact of the run's workload, and its value of each of the `varied` traits."""
-    facts = series.workload_facts(run.workload.without("batch", "length")) | {
-        trait: value_of(run, trait) for trait in varied
-    }
+    facts = series.workload_facts(run.workload.without("batch", "length"))
+    facts |= {trait: value_of(run, trait) for trait in varied}
     devices = [facts.pop(DEVICES)] if DEVICES in facts else []
     named = (f"{'data' if name == 'fingerprint' else name}={text_of(value)}" for name, value in facts.items())
     return [*series.length_labels(run.workload), *devices, *named]
@@ -259,12 +258,9 @@ def _unlike(machines: ByMachine) -> list[Unlike]:
     for name, run in newest.items():
         for change in filter(_is_setting, differences([newest[first]], [run])):
             found.setdefault(change.name, dict.fromkeys(machines, change.a or "unset"))[name] = change.b or "unset"
-
-    def chosen(name: str) -> bool:
-        timed = name in SETTINGS and SETTINGS[name].group not in _OFF_THE_CLOCK
-        return timed and any(name in run.requested for run in newest.values())
-
-    return [Unlike(name, values, chosen(name)) for name, values in found.items()]
+    requested = {name for run in newest.values() for name in run.requested}
+    timed = {name for name, setting in SETTINGS.items() if setting.group not in _OFF_THE_CLOCK}
+    return [Unlike(name, values, chosen=name in requested & timed) for name, values in found.items()]
 
 
 def _is_setting(change: Difference) -> bool:

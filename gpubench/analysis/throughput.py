@@ -88,11 +88,10 @@ def _drift_notice(blocks: Sequence[Block]) -> Notice | None:
     difference = abs(late.rate - early.rate)
     if difference < max(DRIFT_LEAST_CHANGE * early.rate, DRIFT_STANDARD_ERRORS * math.hypot(*standard_errors)):
         return None
-    verb, advice = (
-        ("fell", "Look for throttling, or for other work on this machine.")
-        if late.rate < early.rate
-        else ("rose", "Caches may have been filling, or other work ended; try more --warmup-steps.")
-    )
+    if late.rate < early.rate:
+        verb, advice = "fell", "Look for throttling, or for other work on this machine."
+    else:
+        verb, advice = "rose", "Caches may have been filling, or other work ended; try more --warmup-steps."
     return Notice(
         "rate-drift",
         f"The rate {verb} by {difference / early.rate:.0%} during the run: {early.rate:,.1f} examples/s "

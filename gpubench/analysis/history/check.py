@@ -104,17 +104,14 @@ def _note_new_series(active: Sequence[Judgement]) -> None:
             judgement.caveats.append(Notice("new-series", message))
 
 
-def _was_refused(judgement: Judgement, family: Sequence[Series]) -> bool:
+def _was_refused(series: Series, family: Sequence[Series]) -> bool:
     """Return whether the series is only a mistyped command: usage errors, all on one night.
 
     Errors on several nights, or after an edit to the model file, mean a broken job.
     """
-    series = judgement.series
     refused = all(run.error and exit_code_of(run.error.kind) == EXIT_USAGE for run in series.runs)
     one_night = series.nights[-1].time - series.nights[0].time < ONE_NIGHT
-    return (
-        judgement.verdict == "failed" and refused and one_night and not replaced_series.is_broken_edit(series, family)
-    )
+    return refused and one_night and not replaced_series.is_broken_edit(series, family)
 
 
 def _judge_finished(
@@ -128,7 +125,7 @@ def _judge_finished(
         _fail_lost_gpus(active, family)
         _note_new_series(active)
         judgements += judged
-        refused += [judgement for judgement in active if _was_refused(judgement, family)]
+        refused += [each for each in active if each.verdict == "failed" and _was_refused(each.series, family)]
     ran = [
         each.series.nights[-1].time for each in judgements if each.verdict not in ENDED and each.series.has_succeeded
     ]

@@ -38,10 +38,8 @@ class Difference:
 
 
 def _settings(run: Result) -> Iterator[_Fact]:
-    settings = dict(run.config)
-    if run.source_run:
-        settings.pop("weights", None)  # it scored that run's weights, wherever they began
-    yield from (("setting", name, value) for name, value in settings.items() if name not in IGNORED)
+    ignored = IGNORED | {"weights"} if run.source_run else IGNORED  # it scored that run's weights, wherever they began
+    yield from (("setting", name, value) for name, value in run.config.items() if name not in ignored)
     for name, value in run.tuning.items():
         if name not in run.config:
             yield "build" if name.endswith(("_version", "_git_hash")) else "tuning", f"tuning.{name}", value

@@ -70,9 +70,8 @@ def changes_between(then: Night, now: Night) -> list[Difference]:
     A night that failed early recorded no tuning and no data fingerprint, so their absence is not a change.
     """
     found = differences(then.runs, now.runs)
-    return [
-        change for change in found if now.ok or change.b is not None or change.kind not in ("tuning", "build", "data")
-    ]
+    unrecorded = () if now.ok else ("tuning", "build", "data")
+    return [change for change in found if change.b is not None or change.kind not in unrecorded]
 
 
 def _cause(points: Sequence[JudgedNight]) -> str | None:

@@ -93,11 +93,6 @@ class SeriesKey:
         """Return the key without these fields of its workload."""
         return replace(self, workload=self.workload.without(*names))
 
-    def hashed_fields(self) -> dict[str, Any]:
-        """Return what the series id hashes. Stored marks hold ids, so this form must never change."""
-        workload = json.dumps(workload_facts(self.workload.without("fingerprint")), sort_keys=True)
-        return {**vars(self), "workload": workload, "fingerprint": self.workload.fingerprint}
-
 
 @dataclass(frozen=True, eq=False)
 class Series:
@@ -171,9 +166,12 @@ def without_fast_recipe(key: SeriesKey, replaced: dict[str, Any]) -> SeriesKey:
 
 
 def _id(key: SeriesKey) -> str:
+    """Return the series id. Stored marks hold ids, so the form of what is hashed must never change."""
     model = str(key.workload.model or key.workload.mode).lower()
     words = ["own"] if re.search("[0-9a-f]{16}", model) else re.findall("[a-z0-9]+", model)  # a model file's hash
-    digest = hashlib.sha256(json.dumps(key.hashed_fields(), sort_keys=True).encode()).hexdigest()
+    workload = json.dumps(workload_facts(key.workload.without("fingerprint")), sort_keys=True)
+    hashed = {**vars(key), "workload": workload, "fingerprint": key.workload.fingerprint}
+    digest = hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()
     return f"{''.join(words)[-14:] or 'run'}-{digest[:8]}"
 
 

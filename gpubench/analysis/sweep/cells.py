@@ -41,7 +41,10 @@ class SweepRow:
         self.rates = rates_of(self.runs)
         self.rate = estimate(self.rates) if self.rates else None
         self.is_baseline = baseline is None and bool(self.rates)
-        self.ratio = _ratio(baseline, self.rates, example.sequence_length) if baseline and self.rates else None
+        self.ratio: Estimate | None = None
+        if baseline and self.rates:  # by tokens where both rows have them, since their windows may differ in length
+            length, base = example.sequence_length, baseline.example.sequence_length
+            self.ratio = ratio(baseline.rates, self.rates).times(length / base if length and base else 1)
 
         peak = "framework_peak_bytes" if example.devices and example.devices.kind == "gpu" else "peak_rss_bytes"
         self.peak_bytes: int | None = max(_known(self.runs, lambda run: getattr(run.resources, peak)), default=None)
@@ -101,12 +104,6 @@ def rows_of(results: Iterable[Result]) -> list[SweepRow]:
         name = (runs[0].cell or {}).get(NAME)
         rows.append(SweepRow(runs, next((row for row in rows if row.rates and row.cell.get(NAME) == name), None)))
     return rows
-
-
-def _ratio(baseline: SweepRow, rates: Sequence[float], length: int | None) -> Estimate:
-    """Compare by tokens where both rows have them, since their windows may differ in length."""
-    longer = length / base if length and (base := baseline.example.sequence_length) else 1
-    return ratio(baseline.rates, rates).times(longer)
 
 
 def _known(runs: Sequence[Result], figure: Callable[[Result], Any]) -> list[Any]:

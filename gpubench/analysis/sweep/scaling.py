@@ -81,21 +81,15 @@ def scaling_notices(series: Sequence[Scaling]) -> Iterator[Notice]:
         yield Notice("shared-cpu", "Replicas that share one CPU add no hardware: they show overhead, not scaling.")
     for scaling in series:
         first = scaling.points[0].row
+        advice = "The global batch grew with the replicas: hold it with --global-batch-size, or tune --lr."
+        if scaling.held == "global":
+            advice = "The global batch was held, so suspect batch norm on small slices, or the seeds."
         for row in (point.row for point in scaling.points if point.row.replicas > first.replicas):
             if quality_fell(first, row):
-                yield _quality_notice(first, row, scaling)
+                change = f"from {first.quality:.4f} ({first.label}) to {row.quality:.4f} ({row.label})"
+                yield Notice("quality-falls", f"The {METRICS[str(row.metric)].label} worsens {change}. {advice}")
             if _loses_on_the_wall_clock(first, row):
                 yield Notice("slower-wall-clock", f"{row.label} took longer than {first.label} for the same work.")
-
-
-def _quality_notice(first: SweepRow, row: SweepRow, scaling: Scaling) -> Notice:
-    advice = (
-        "The global batch was held, so suspect batch norm on small slices, or the seeds."
-        if scaling.held == "global"
-        else "The global batch grew with the replicas: hold it with --global-batch-size, or tune --lr."
-    )
-    change = f"from {first.quality:.4f} ({first.label}) to {row.quality:.4f} ({row.label})"
-    return Notice("quality-falls", f"The {METRICS[str(row.metric)].label} worsens {change}. {advice}")
 
 
 def _loses_on_the_wall_clock(first: SweepRow, row: SweepRow) -> bool:
