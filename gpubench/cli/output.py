@@ -17,7 +17,7 @@ from gpubench.report.style import ReportPart
 from gpubench.report.terminal.console import print_part, say, stdout
 from gpubench.result import LOG_FILE, MONITOR_FILE, PREDICTIONS_FILE, RESULT_FILE, ROC_FILE, WEIGHTS_FILE
 from gpubench.storage import folders
-from gpubench.storage.atomic import write_bytes, write_error
+from gpubench.storage.atomic import write_bytes, writing
 from gpubench.storage.runs.baseline_marks import MARKS_FILE
 from gpubench.storage.scrubbing import scrub_names
 
@@ -106,19 +106,17 @@ def choose_output(format_: str | None, output: str | None, as_json: bool) -> Out
 def _format_of(path: Path) -> str:
     """Return the format that a file's suffix implies. With no suffix, or a numeric one such as a date, a table."""
     suffix = path.suffix.lower()
-    if suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[suffix]
-    if suffix[1:2].isalpha():
+    if suffix not in _BY_SUFFIX and suffix[1:2].isalpha():
         raise UsageError(
             f"--output {path}: gpubench writes no {suffix} files. End the name in one of {', '.join(_BY_SUFFIX)}, "
             f"or give --format: {', '.join(FORMATS)}."
         )
-    return "table"
+    return _BY_SUFFIX.get(suffix, "table")
 
 
 def _write_file(path: Path, contents: bytes, inputs: Iterable[Path]) -> None:
     real = Path(os.path.realpath(path))  # write through a link, not over it
-    try:
+    with writing(path):
         in_a_run = real.name in _RUN_FILES and (real.parent / RESULT_FILE).is_file()
         was_read = real in {named.resolve() for named in inputs}
         if in_a_run or was_read or (real.name == MARKS_FILE and real.exists()):
@@ -127,5 +125,3 @@ def _write_file(path: Path, contents: bytes, inputs: Iterable[Path]) -> None:
             path.write_bytes(contents)  # a pipe or a device must be written to, not replaced
         else:
             write_bytes(real, contents)
-    except OSError as error:
-        raise write_error(path, error) from error

@@ -63,9 +63,7 @@ def score(value: float | None) -> str:
 
 def money(amount: float | None) -> str:
     """Format with two decimals, or with more where three significant digits need them."""
-    if amount is None:
-        return MISSING
-    return f"{amount:,.2f}" if amount >= 1 else number(amount)
+    return f"{amount:,.2f}" if amount and amount >= 1 else number(amount)
 
 
 def multiple(ratio: float | None) -> str:

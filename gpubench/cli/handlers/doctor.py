@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 import click
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from gpubench.engine_specs import ENGINES
@@ -46,22 +46,13 @@ def _gather(gpus: str, gpu_ids: str | None, engine: str | None, quiet: bool) -> 
     engine = chosen_engine(engine, maker=inventory.maker if chosen else None)
     if not quiet and stderr().is_terminal:
         say(f"Starting {ENGINES[engine].title} on {names(chosen) or 'the CPU'}...")
-    facts = Facts(
-        inventory,
-        chosen,
-        probe(chosen, engine),
-        machine=describe(inventory, os.environ),
-        refusal=refusal,
-        engine=engine,
-    )
+    probed, machine = probe(chosen, engine), describe(inventory, os.environ)
+    facts = Facts(inventory, chosen, probed, machine=machine, refusal=refusal, engine=engine)
     return examined(facts, os.environ)
 
 
 def _table(found: Sequence[Finding]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
+    table = Table.grid(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for finding in found:
         text = f"{finding.seen}\nFix: {finding.fix}" if finding.fix else finding.seen
         table.add_row(Text(finding.state, _STYLES[finding.state]), finding.code, Text(printable(text)))

@@ -92,8 +92,7 @@ def _command(row: SweepRow, sweep: Sweep) -> str:
 def print_plan(sweep: Sweep, runs: Sequence[PlannedRun], as_json: bool) -> None:
     """Print the runs still to do: a line of JSON for each, or a row for each cell."""
     if as_json:
-        for run in runs:
-            click.echo(msgspec.json.encode(run).decode())
+        click.echo(msgspec.json.Encoder().encode_lines(runs).decode(), nl=False)
         return
     rows = [_plan_row(cell, [run for run in runs if run.cell == cell.axes]) for cell in sweep.cells]
     notes = [f"{cell.label} will fail: {cell.problem}" for cell in sweep.cells if cell.problem]

@@ -11,7 +11,7 @@ from typing import Any
 from gpubench.analysis.throughput import throughput
 from gpubench.metrics import METRICS, metric_value
 from gpubench.result import Result
-from gpubench.storage.atomic import append_lines, make_folder, write_bytes, write_error
+from gpubench.storage.atomic import append_lines, make_folder, write_bytes, writing
 from gpubench.storage.scrubbing import scrubbed
 
 METRIC_FILE = "metric.log"
@@ -24,11 +24,9 @@ _Metric = tuple[str, float | None, str | None, int | None]  # name, value, unit,
 def write_benchmark_log(result: Result, folder: Path) -> None:
     """Add the run's lines to metric.log, and describe it in benchmark_run.log."""
     path = make_folder(folder) / METRIC_FILE
-    try:
+    with writing(path):
         logged = _logged_steps(path, result.id) if len(result.attempts) > 1 and path.exists() else {}
         append_lines(path, "".join(json.dumps(line) + "\n" for line in _metric_lines(result, logged)).encode())
-    except OSError as error:
-        raise write_error(path, error) from error
     write_bytes(folder / RUN_FILE, json.dumps(scrubbed(_run_info(result))).encode() + b"\n")
 
 
@@ -93,11 +91,8 @@ def _final_metrics(result: Result) -> Iterator[_Metric]:
 
 
 def _run_info(result: Result) -> dict[str, Any]:
-    machine = result.machine
-    used = result.devices.uuids if result.devices else []
-    gpu_info: dict[str, Any] = {"count": len(used)}
-    if used and result.devices:
-        gpu_info["model"] = result.devices.name
+    machine, devices = result.machine, result.devices
+    gpu_info = {"count": len(devices.uuids), "model": devices.name} if devices and devices.uuids else {"count": 0}
     return {
         "model_name": result.model.name if result.model else result.config.get("model"),
         "dataset": {"name": result.data.name},

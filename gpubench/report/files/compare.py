@@ -70,17 +70,13 @@ def to_json(found: Compared) -> str:
     )
 
 
-def _rate_row(pair: Comparison) -> dict[str, Any]:
+def _figure_rows(pair: Comparison) -> Iterator[dict[str, Any]]:
     a, b, figure = pair.a_rate, pair.b_rate, "examples_per_second"
     if pair.a.sequence_length and pair.b.sequence_length:
         a, b, figure = _tokens(a, pair.a), _tokens(b, pair.b), "tokens_per_second"
     ratio = {"ratio": pair.ratio.value, "low": pair.ratio.low, "high": pair.ratio.high} if pair.ratio else {}
     notes = " ".join([*filter(None, [pair.cause]), *pair.notes])
-    return {"figure": figure, "verdict": pair.verdict, "a": a and a.value, "b": b and b.value, **ratio, "notes": notes}
-
-
-def _figure_rows(pair: Comparison) -> Iterator[dict[str, Any]]:
-    yield _rate_row(pair)
+    yield {"figure": figure, "verdict": pair.verdict, "a": a and a.value, "b": b and b.value, **ratio, "notes": notes}
     for quality in pair.quality:
         change = {"change": quality.change.value, "low": quality.change.low, "high": quality.change.high}
         yield _quality_json(quality) | change | {"figure": quality.scoring.metric, "notes": str(quality.scoring)}

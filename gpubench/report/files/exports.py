@@ -18,7 +18,6 @@ from gpubench.report import style
 from gpubench.report.sections.quality import scope
 from gpubench.report.sections.repeats import rate_across, rate_unit, scores_across
 from gpubench.report.sections.run import engine_with_version
-from gpubench.report.style import printable
 from gpubench.result import Result
 from gpubench.storage.runs.results import to_json
 
@@ -163,7 +162,7 @@ def _engine_and_task(result: Result) -> dict[str, Any]:
 
 def _class_aucs(result: Result) -> dict[str, Any]:
     classes = result.quality.classes if result.quality else []
-    return {f"auc_{printable(entry.name)}": entry.auc for entry in classes}
+    return {f"auc_{style.printable(entry.name)}": entry.auc for entry in classes}
 
 
 def _cell(value: Any) -> Any:
@@ -172,7 +171,7 @@ def _cell(value: Any) -> Any:
         return str(value).lower()
     if not isinstance(value, str):
         return value
-    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + style.printable(value)
 
 
 def action_entries(series: Series) -> Iterator[dict[str, Any]]:

@@ -81,9 +81,8 @@ def machine_charts(machines: MachineComparison) -> Iterator[Chart]:
 def _cost_bars(row: WorkloadRow) -> _Bars:
     """Return bars scaled to the most expensive machine, because workloads' costs are orders of magnitude apart."""
     costs = {name: cell.cost_per_million for name, cell in row.cells.items() if cell.cost_per_million}
-    return {
-        name: (Estimate(cost / max(costs.values()), None, None, 1), style.money(cost)) for name, cost in costs.items()
-    }
+    highest = max(costs.values(), default=0)
+    return {name: (Estimate(cost / highest, None, None, 1), style.money(cost)) for name, cost in costs.items()}
 
 
 def _bars(title: str, axis: str, rows: Sequence[tuple[str, _Bars]], colors: Mapping[str, str]) -> Chart:
@@ -141,10 +140,8 @@ def _trend(judgement: Judgement, note: str) -> Chart:
 
     if len(judgement.points) > MOST_NIGHTS:
         note = f" The newest {MOST_NIGHTS} of {len(judgement.points):,} nights.{note}"
-    caption = (
-        f"Series {judgement.series.id}; verdict: {verdict_word(judgement)}. The axis does not start at zero.{note}"
-    )
-    return chart(strand_label(judgement), draw, caption, (WIDE[0], 2.6))
+    caption = f"Series {judgement.series.id}; verdict: {verdict_word(judgement)}. The axis does not start at zero."
+    return chart(strand_label(judgement), draw, caption + note, (WIDE[0], 2.6))
 
 
 def _mark_nights(axes: Axes, days: np.ndarray, rates: np.ndarray, points: Sequence[JudgedNight]) -> None:

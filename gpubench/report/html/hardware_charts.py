@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from gpubench.hardware_report import FAILING, BurnIn, HardwareReport
+from gpubench.hardware_report import FAILING, HardwareReport
 from gpubench.report import style
 from gpubench.report.html.figure import BLUE, GREY, HALF, RED, WIDE, Chart, chart, from_zero, label, line_chart
 from gpubench.report.sections.hardware import figure_name, share_of_measured, speed_ups
@@ -30,7 +30,10 @@ def hardware_charts(report: HardwareReport) -> Iterator[Chart | None]:
     if report.all_reduce and len(report.hosts) < 2:
         yield chart("All-reduce over all devices", partial(_all_reduce, report), inches=WIDE)
     if report.burn_in:
-        yield from _trends(report.burn_in)
+        trends = {str(at): device.trend for at, device in enumerate(report.burn_in.devices)}
+        for field, (title, unit) in _TRENDS.items():
+            lines = {at: [(moment.seconds, getattr(moment, field)) for moment in trend] for at, trend in trends.items()}
+            yield line_chart(f"{title} during the burn-in", lines, "seconds", unit)
     shares = {run.model: share_of_measured(run, report.devices[0]) or 0 for run in report.training if run.replicas == 1}
     if any(shares.values()):
         yield chart("Training's share of the measured matmul throughput", partial(_bars, shares, 1, "{x:.0%}"))
@@ -40,17 +43,14 @@ def hardware_charts(report: HardwareReport) -> Iterator[Chart | None]:
 
 
 def _shares(report: HardwareReport, axes: Axes) -> None:
-    names = list(
-        dict.fromkeys(figure_name(figure) for device in report.devices for figure in device.tests if figure.rated)
-    )
+    rated = [(at, each, each.rated) for at, device in enumerate(report.devices) for each in device.tests if each.rated]
+    names = list(dict.fromkeys(figure_name(figure) for _, figure, _ in rated))
     width = 0.8 / len(report.devices)
-    for at, device in enumerate(report.devices):
-        for figure in device.tests:
-            if figure.rated:
-                x = names.index(figure_name(figure)) - 0.4 + (at + 0.5) * width
-                axes.bar(x, figure.value / figure.rated, width * 0.85, color=RED if figure.verdict in FAILING else BLUE)
-                if figure.expected_low and figure.pinned is not False:
-                    axes.hlines(figure.expected_low / figure.rated, x - width / 2, x + width / 2, color="#0f172a")
+    for at, figure, rating in rated:
+        x = names.index(figure_name(figure)) - 0.4 + (at + 0.5) * width
+        axes.bar(x, figure.value / rating, width * 0.85, color=RED if figure.verdict in FAILING else BLUE)
+        if figure.expected_low and figure.pinned is not False:
+            axes.hlines(figure.expected_low / rating, x - width / 2, x + width / 2, color="#0f172a")
     axes.set_xticks(range(len(names)), names)
     axes.set_ylim(0, max(1.0, axes.dataLim.ymax * 1.05))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -76,15 +76,6 @@ def _pair_map(report: HardwareReport, axes: Axes) -> None:
         axis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="host", ylabel="host")
     axes.grid(visible=False)
-
-
-def _trends(burn_in: BurnIn) -> Iterator[Chart | None]:
-    for field, (title, unit) in _TRENDS.items():
-        lines = {
-            str(at): [(moment.seconds, getattr(moment, field)) for moment in device.trend]
-            for at, device in enumerate(burn_in.devices)
-        }
-        yield line_chart(f"{title} during the burn-in", lines, "seconds", unit)
 
 
 def _bars(by_model: dict[str, float], perfect: float, tick: str, axes: Axes) -> None:

@@ -1,7 +1,7 @@
 """Lay out a report's parts and their charts as one HTML page."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -25,37 +25,32 @@ def html_page(parts: Sequence[ReportPart], skipped: Sequence[str] = ()) -> str:
     """Return the page. It names the unreadable files in `skipped`, because its readers do not see stderr."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     source = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
-    laid_out = [{**vars(part), "cards": _cards(part), "details": _details(part.subject)} for part in parts]
-    page = environment.from_string(source).render(
-        title=parts[0].title, parts=laid_out, skipped=skipped, version=__version__
-    )
-    return printable(page)
+    template = environment.from_string(source)
+    laid_out = [_laid_out(part) for part in parts]
+    return printable(template.render(title=parts[0].title, parts=laid_out, skipped=skipped, version=__version__))
 
 
-def _cards(part: ReportPart) -> list[Chart | Section]:
-    """Return a part's tables and charts in reading order: the summary tables, the charts, the long tables."""
-    leading, charts = 1, list[Chart | None]()
-    match part.subject:
+def _laid_out(part: ReportPart) -> dict[str, Any]:
+    """Return a part with its folded details, and its cards in reading order: summary tables, charts, long tables."""
+    charts: Iterable[Chart | None] = ()
+    leading, details = 1, []
+    match subject := part.subject:
         case Result():
-            leading, charts = 2, run_charts(part.subject)
+            settings = {**subject.config, **subject.tuning, "run_dir": subject.run_dir}
+            leading, charts = 2, run_charts(subject)
+            details = [_listing("Settings", settings), _machine(subject.machine)]
         case HardwareReport():
-            leading, charts = len(part.sections), list(hardware_charts(part.subject))
+            leading, charts = len(part.sections), hardware_charts(subject)
+            details = [_machine(subject.machine)]
         case MachineComparison():
-            charts += machine_charts(part.subject)
+            charts = machine_charts(subject)
         case SweepSummary():
-            charts += sweep_charts(part.subject)
+            charts = sweep_charts(subject)
+            details = [_machine(row.runs[0].machine) for row in subject.rows if row.runs][:1]
         case list():
-            charts += trend_charts(part.subject)
-    return [*part.sections[:leading], *filter(None, charts), *part.sections[leading:]]
-
-
-def _details(subject: object) -> list[Section]:
-    if isinstance(subject, SweepSummary):
-        return [_machine(row.runs[0].machine) for row in subject.rows if row.runs][:1]
-    if isinstance(subject, Result):
-        settings = {**subject.config, **subject.tuning, "run_dir": subject.run_dir}
-        return [_listing("Settings", settings), _machine(subject.machine)]
-    return [_machine(subject.machine)] if isinstance(subject, HardwareReport) else []
+            charts = trend_charts(subject)
+    cards = [*part.sections[:leading], *filter(None, charts), *part.sections[leading:]]
+    return {**vars(part), "cards": cards, "details": details}
 
 
 def _machine(machine: Machine) -> Section:

@@ -13,10 +13,6 @@ from gpubench.report.style import Headline, Section
 from gpubench.result import Result
 
 
-def repeat_sections(results: Sequence[Result]) -> list[Section]:
-    return [style.shortened(_each(results)), _together(results)]
-
-
 def rate_across(results: Sequence[Result]) -> Estimate | None:
     """Return the mean rate of the successful runs, with its interval."""
     return estimate(rates) if (rates := rates_of(results)) else None
@@ -44,7 +40,8 @@ def outcome(result: Result) -> str:
     return f"{result.status}: {result.error.kind}" if result.status == "failed" and result.error else result.status
 
 
-def _each(results: Sequence[Result]) -> Section:
+def repeat_sections(results: Sequence[Result]) -> list[Section]:
+    """Return the table of the runs, and their figures together."""
     metrics = scores_across(results)
     has_target = any(result.target for result in results)
     rows = [
@@ -58,7 +55,7 @@ def _each(results: Sequence[Result]) -> Section:
         }
         for place, result in enumerate(results, 1)
     ]
-    return style.table("Repeats", rows)
+    return [style.shortened(style.table("Repeats", rows)), _together(results)]
 
 
 def _to_target(result: Result) -> str:

@@ -21,9 +21,11 @@ _HELD = {
 
 def sweep_sections(summary: SweepSummary) -> list[Section]:
     """Return the sections that have something to show. The recommendations come last."""
+    repeats = max((len(row.runs) for row in summary.rows), default=0)
+    cells = [_cell(row, repeats) for row in summary.rows]
     reasons = [(row.label, failure.message) for row in summary.rows for failure in dict.fromkeys(row.failures)]
     sections = [
-        _cells(summary),
+        style.table(f"Sweep {summary.group}", cells, _legend(summary.rows, repeats)),
         *map(_scaling, summary.scaling),
         _gaps(summary.gaps),
         _cards(summary.cards),
@@ -40,12 +42,6 @@ def cell_rates(summary: SweepSummary) -> tuple[str, list[tuple[str, Estimate]]]:
     if all(row.example.sequence_length for row, _ in measured):
         return "tokens/s", [(row.label, rate.times(row.example.sequence_length or 1)) for row, rate in measured]
     return "examples/s", [(row.label, rate) for row, rate in measured]
-
-
-def _cells(summary: SweepSummary) -> Section:
-    repeats = max((len(row.runs) for row in summary.rows), default=0)
-    rows = [_cell(row, repeats) for row in summary.rows]
-    return style.table(f"Sweep {summary.group}", rows, _legend(summary.rows, repeats))
 
 
 def _cell(row: SweepRow, repeats: int) -> dict[str, str | None]:

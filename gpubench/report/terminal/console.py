@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from functools import partial
 
 from rich.console import Console
 
@@ -10,15 +11,8 @@ from gpubench.result import Result
 
 _COMMAND = re.compile(r"`[^`]*`")
 
-
-def stdout() -> Console:
-    """Return the console for results."""
-    return Console(markup=False, emoji=False, highlight=False)
-
-
-def stderr() -> Console:
-    """Return the console for progress, warnings and errors."""
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+stdout = partial(Console, markup=False, emoji=False, highlight=False)  # makes the console for results
+stderr = partial(stdout, stderr=True)  # makes the console for progress, warnings and errors
 
 
 def wrapped(console: Console, text: str) -> str:

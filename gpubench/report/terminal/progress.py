@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from rich.console import Group
 from rich.live import Live
@@ -31,7 +32,7 @@ class _Row(NamedTuple):
     first_shown: tuple[float, float]  # the time, and the fraction that was done
 
 
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     """A context manager whose `on_files` is a `Progress` callback, and whose `on_event` takes a worker's events."""
 
     def __init__(self, title: str, quiet: bool, clock: Callable[[], float] = time.monotonic) -> None:
@@ -49,9 +50,6 @@ class ProgressDisplay:
             transient=True,
             redirect_stdout=False,  # else results would be sent to stderr
         )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
