@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,12 +14,10 @@ _SAMPLED_PASSAGES = 1 << 16
 _TOKENS_AT_ONCE = 1 << 12
 _ODD = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, the usual multiplier for spreading bits
 
-Row = TypeVar("Row")
-
 
 def without_copies(
-    rows: dict[str, list[Row]], digest: Callable[[Row], Hashable]
-) -> tuple[dict[str, list[Row]], dict[str, str]]:
+    rows: dict[str, list[int]], digest: Callable[[int], Hashable]
+) -> tuple[dict[str, list[int]], dict[str, str]]:
     """Return the splits without the training examples that are also scored, and a warning if there were any.
 
     The copies are removed from training, not from scoring, so that the test part stays as the user gave it.

@@ -67,14 +67,6 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.is_dir()]
 
 
-def first_bytes(path: Path) -> bytes:
-    """Return enough of a file's start to tell its format, or nothing if it is no readable file."""
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return b""
-    with reading(path), path.open("rb") as file:
-        return file.read(12)
-
-
 def files_below(folder: Path, max_depth: float = math.inf) -> Iterator[str]:
     """Yield a folder's files in name order, then those of its subfolders. A linked folder is followed once."""
 

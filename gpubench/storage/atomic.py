@@ -40,12 +40,11 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, and rename it to `path` if the block raises no exception."""
     scratch = make_folder(path.parent) / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
-        yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())  # otherwise a power cut can leave an empty file under the new name
-        scratch.replace(path)
-    except OSError as error:
-        raise write_error(path, error) from error
+        with writing(path):
+            yield scratch
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())  # otherwise a power cut can leave an empty file under the new name
+            scratch.replace(path)
     finally:
         with suppress(OSError):
             scratch.unlink()

@@ -29,11 +29,11 @@ def _open(request: DataRequest) -> Dataset:
         folded = [name.casefold() for name in task.class_names]  # so that letter case is no part of the fingerprint
         images = ListedImages(folded, listing.parts, listing.names, labels, checks, files, listing.groups)
         notes = check_parts(listing.parts, checks, request) | listing.notes | label_notes
-        dataset, rows = index_images(folder, ImageSet("table"), request, images, notes)
+        dataset = index_images(folder, ImageSet("table"), request, images, notes)
         fingerprint = hashlib.sha256()
-        for name, part in rows.items():  # the images' fingerprint covers neither groups nor labels other than classes
-            groups = read_index(dataset.splits[name]).get("groups", np.zeros(0))
-            fingerprint.update(labels[part].tobytes() + groups.tobytes())
+        # The images' fingerprint covers neither groups nor labels other than classes.
+        for index in map(read_index, dataset.splits.values()):
+            fingerprint.update(index["labels"].tobytes() + index.get("groups", np.zeros(0)).tobytes())
         fingerprint.update(dataset.fingerprint.encode())
         dataset = replace(dataset, fingerprint=fingerprint.hexdigest()[:16])
         return replace(dataset, classes=task.class_names, multi_label=task.multi_label, task=task)

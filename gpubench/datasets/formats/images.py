@@ -1,6 +1,7 @@
 """Decode an image with Pillow to the 8-bit grey or RGB pixels that TensorFlow's decoders would give."""
 
 import io
+import re
 import struct
 import warnings
 from pathlib import Path
@@ -9,12 +10,14 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from gpubench.errors import DataError
+from gpubench.storage.cache.archives import first_bytes
 
 MAX_PIXELS = 80_000_000  # 240 MB as RGB, on each decoding thread
 # Pillow reads many more formats, some by running external programs. No data set needs them.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+_OTHER_MAGIC = re.compile(rb"GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 # Formats that are not read count as images too, so that they are reported instead of ignored.
 _UNREAD_SUFFIXES = (".avif", ".dcm", ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", *_UNREAD_SUFFIXES)
@@ -29,6 +32,14 @@ class DamageError(DataError):
     def __init__(self, problem: str) -> None:
         super().__init__(f"{problem} Replace it, or leave it out with --skip-damaged.")
         self.problem = problem
+
+
+def is_image(file: str) -> bool:
+    """Tell an image by its suffix, so that a damaged one is reported instead of ignored, or else by its first bytes."""
+    if file.lower().endswith(IMAGE_SUFFIXES):
+        return True
+    start = first_bytes(Path(file))
+    return start.startswith((JPEG_MAGIC, PNG_MAGIC)) or bool(_OTHER_MAGIC.match(start))
 
 
 def open_image(source: Path | bytes, name: str) -> Image.Image:

@@ -8,24 +8,13 @@ import numpy as np
 
 from gpubench.dataset_info import Dataset
 from gpubench.datasets.declaration import DataRequest
-from gpubench.datasets.formats.images import IMAGE_SUFFIXES, JPEG_MAGIC, PNG_MAGIC
+from gpubench.datasets.formats.images import is_image
 from gpubench.datasets.formats.tables import plain_name
 from gpubench.datasets.image_folders.indexing import ImageSet, ListedImages, check_parts, index_images
 from gpubench.datasets.image_folders.scanning import Findings, open_checked
-from gpubench.datasets.locate import (
-    CSV,
-    as_text,
-    entries,
-    files_below,
-    first_bytes,
-    subfolders,
-    unread_advice,
-    unread_format,
-)
+from gpubench.datasets.locate import CSV, as_text, entries, files_below, subfolders, unread_advice, unread_format
 from gpubench.datasets.parts import PART_NAMES, UNSPLIT, as_splits, parts_named_in
 from gpubench.errors import DataError, first_few
-
-_OTHER_MAGIC = re.compile(rb"GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 
 
 def open_class_folders(facts: ImageSet, request: DataRequest, root: Path) -> Dataset | None:
@@ -49,7 +38,7 @@ def open_class_folders(facts: ImageSet, request: DataRequest, root: Path) -> Dat
         images = ListedImages(list(classes.values()), split_names, names, np.array(labels), checks, files)
         damage = check_parts(split_names, checks, request)
         _check_every_class_trains(images)
-        return index_images(folder, facts, request, images, damage | notes)[0]
+        return index_images(folder, facts, request, images, damage | notes)
 
     return open_checked(request, facts.name, files, build, (root, list(parts), facts, notes))
 
@@ -62,7 +51,7 @@ def _part_folders(root: Path) -> dict[str, Path]:
     if len(parts) < len(named):
         raise _unclear_parts(root, named)
     others = (file for folder in folders if folder not in named for file in files_below(folder))
-    if len(named) == 1 and any(map(_is_image, others)):
+    if len(named) == 1 and any(map(is_image, others)):
         if subfolders(named[0]):
             raise _unclear_parts(root, folders)
         return {}  # such as bus, car and train
@@ -111,7 +100,7 @@ def _labelled_parts(parts: dict[str, Path], notes: dict[str, str]) -> tuple[dict
                 f"{first} and {folder} have different classes: only one of them has {first_few(differing)}. "
                 "Give each the same class folders."
             )
-        if loose := sum(path.is_file() and _is_image(str(path)) for path in entries(folder)):
+        if loose := sum(path.is_file() and is_image(str(path)) for path in entries(folder)):
             notes[f"loose-images-{part}"] = f"Left out {loose:,} image(s) in {folder}: they have no class folder."
     return as_splits(parts), classes
 
@@ -164,18 +153,10 @@ def _classes(facts: ImageSet, place: Path, names: list[str], notes: dict[str, st
 
 def _images_below(folder: Path) -> list[Path]:
     """Return a class's images, with those of each subfolder at its name's place among the files."""
-    if images := sorted(filter(_is_image, files_below(folder)), key=lambda file: file.split("/")):
+    if images := sorted(filter(is_image, files_below(folder)), key=lambda file: file.split("/")):
         return list(map(Path, images))
     advice = "Each class folder needs images: fill it, or move it away."
     raise DataError(f"No images in {as_text(folder)}.{unread_advice(folder)} {advice}")
-
-
-def _is_image(file: str) -> bool:
-    """Tell an image by its suffix, so that a damaged one is reported instead of ignored, or else by its first bytes."""
-    if file.lower().endswith(IMAGE_SUFFIXES):
-        return True
-    start = first_bytes(Path(file))
-    return start.startswith((JPEG_MAGIC, PNG_MAGIC)) or bool(_OTHER_MAGIC.match(start))
 
 
 def _check_every_class_trains(images: ListedImages) -> None:

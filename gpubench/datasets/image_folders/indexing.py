@@ -68,8 +68,8 @@ def check_parts(parts: list[str], checks: list[Checked], request: DataRequest) -
 
 def index_images(
     folder: Path, facts: ImageSet, request: DataRequest, images: ListedImages, notes: dict[str, str]
-) -> tuple[Dataset, dict[str, list[int]]]:
-    """Write the indexes of the undamaged images. Return the data set, and each split's positions in `images`.
+) -> Dataset:
+    """Write the indexes of the undamaged images, and return the data set.
 
     `notes` are the reader's warnings, with those of `check_parts`.
     """
@@ -99,7 +99,7 @@ def index_images(
         fingerprint.update(f"{name} {[shard.records - len(shard.skip) for shard in splits[name].shards]}".encode())
         fingerprint.update("".join(f" {classes[row]} {checks[row].digest}" for row in part).encode())
     notes = _split_notes(facts, request, images, rows, classes) | holdout_notes | notes
-    dataset = Dataset(
+    return Dataset(
         name=facts.name,
         fingerprint=fingerprint.hexdigest()[:16],
         classes=images.classes,
@@ -109,7 +109,6 @@ def index_images(
         skipped_damaged=sum(not check.digest for check in checks),
         notes=notes,
     )
-    return dataset, rows
 
 
 def _split_notes(

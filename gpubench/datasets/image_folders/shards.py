@@ -15,10 +15,11 @@ from gpubench.datasets.declaration import DataRequest
 from gpubench.datasets.formats.tfrecords import masked_crc
 from gpubench.datasets.image_folders.indexing import ImageSet, ListedImages, check_parts, index_images
 from gpubench.datasets.image_folders.scanning import Findings, open_checked
-from gpubench.datasets.locate import entries, first_bytes, subfolders
+from gpubench.datasets.locate import entries, subfolders
 from gpubench.datasets.parts import PART_NAMES, as_splits, held_out
 from gpubench.datasets.targets import MAX_CLASSES
 from gpubench.errors import DataError, check_utf8, first_few
+from gpubench.storage.cache.archives import first_bytes
 
 _SHARD = re.compile(rf"({'|'.join(PART_NAMES)})([-_][^.]*)?(\.tfrec(?:ords?)?)?", re.IGNORECASE)
 _NUMBERED = re.compile(r"[-_]([0-9]{1,6})-of-([0-9]{1,6})(?:\.\w+)?$")
@@ -100,7 +101,7 @@ def _build(
         checks=checks,
         shards_of=shards_of,
     )
-    return replace(index_images(folder, facts, request, images, notes)[0], label_base=base)
+    return replace(index_images(folder, facts, request, images, notes), label_base=base)
 
 
 def _find_label_base(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -59,16 +60,15 @@ def _check_size(source: Path, files: list[Path]) -> None:
         raise DataError(f"{source} holds too much: the limit for a text is {limit}. Give a part of it, or join files.")
 
 
-def pieces(files: Sequence[Path], start: int = 0, stop: int | None = None) -> Iterator[str]:
+def pieces(files: Sequence[Path], start: int = 0, stop: int = sys.maxsize) -> Iterator[str]:
     """Yield the characters from `start` to `stop` of the files, joined end to end, with Unix line ends."""
     position = 0
-    for file in files:
-        for piece in _pieces_of(file):
-            if stop is not None and position >= stop:
-                return
-            if wanted := piece[max(start - position, 0) : None if stop is None else stop - position]:
-                yield wanted
-            position += len(piece)
+    for piece in chain.from_iterable(map(_pieces_of, files)):
+        if position >= stop:
+            return
+        if wanted := piece[max(start - position, 0) : stop - position]:
+            yield wanted
+        position += len(piece)
 
 
 def _pieces_of(path: Path) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Read tar archives in one pass, within a size limit. Links, devices and sparse files are ignored."""
 
 import gzip
+import os
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -47,6 +48,14 @@ def read_limited(path: Path, limit_bytes: int, what: str) -> bytes:
     if len(contents) > limit_bytes:
         raise DataError(f"{path} holds over {readable_size(limit_bytes)}, which is the limit for {what}.")
     return contents
+
+
+def first_bytes(path: Path) -> bytes:
+    """Return enough of a file's start to tell its format, or nothing if it is no readable file."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b""
+    with reading(path), path.open("rb") as file:
+        return file.read(12)
 
 
 class _CheckedStream:

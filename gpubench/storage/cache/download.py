@@ -66,10 +66,12 @@ def fetch(
         if absent := [file for file in files if not (folder / file.name).exists()]:
             needed = sum(max(0, (file.size or 0) - _size_of(folder / f"{file.name}.part")) for file in absent)
             require_space(folder, needed, "The download")
-        for file in (file for file in files if not _has_receipt(file, folder / file.name)):
-            with sole_writer(folder / file.name, progress):
-                urls = _on_mirrors(mirrors, folder / file.name) or file.urls
-                if reasons := _obtain(file, urls, folder / file.name, failed, progress):
+        for file in files:
+            path = folder / file.name
+            if path.exists() and _receipt(file, path).exists():
+                continue
+            with sole_writer(path, progress):
+                if reasons := _obtain(file, _on_mirrors(mirrors, path) or file.urls, path, failed, progress):
                     failures[file] = reasons
     if failures:
         raise DownloadError(_explain(failures, folder))
@@ -253,10 +255,6 @@ def _receipt(file: RemoteFile, path: Path) -> Path:
     """Return the empty file whose name records that this size and time passed the check, to avoid repeating it."""
     stat = path.stat()
     return path.with_name(f".{path.name}.verified-{stat.st_size}-{stat.st_mtime_ns}-{''.join(file.checksums)[:16]}")
-
-
-def _has_receipt(file: RemoteFile, path: Path) -> bool:
-    return path.exists() and _receipt(file, path).exists()
 
 
 def _size_of(path: Path) -> int:
