@@ -1,6 +1,5 @@
 """Judge storage by what training on a host's cards needs, because healthy disks differ over tenfold."""
 
-import errno
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -13,28 +12,12 @@ H100_MEMORY_GBPS, H100_READ_GB_PER_SECOND, H100_IMAGES_PER_SECOND = 3350, 0.20, 
 # The checkpoint of an 8B model fills a sixth of eight such cards. Written hourly, it may take a tenth of the time.
 CHECKPOINT_SHARE, CHECKPOINT_SECONDS = 1 / 6, 360
 
-IN_MEMORY = Cause(
-    "disk-in-memory", "Its files stay in memory, so there is no disk to measure.", "Name a folder on the storage."
-)
-NO_DIRECT_IO = Cause(
-    "no-direct-io",
-    "Its file system cannot be made to read past its cache, so only writes were measured.",
-    "Time its reads with `gpubench diagnose` on data larger than the host's memory.",
-)
 # In the order of `Disk.figures`, the cause for one that falls short, and its fix.
 _SHORT = {
     "slow-reads": "Keep the data on a local NVMe drive, or check the volume's throughput limit.",
     "slow-writes": "Write checkpoints to faster storage, or less often.",
     "slow-small-files": "Pack the examples into large shards, or copy them to a local NVMe drive.",
 }
-
-
-def failed(error: OSError) -> Cause:
-    """Return the cause for a test that the system ended. Only an I/O error is the storage's fault."""
-    seen = f"The test ended early: {error.strerror}."
-    if error.errno == errno.EIO:
-        return Cause("disk-errors", seen, "Read the kernel's log, and check the drive or the file server.")
-    return Cause("disk-untested", seen, "Check the folder's free space and quota, and test again.")
 
 
 def judge_disk(disk: Disk, devices: Sequence[DeviceReport]) -> Disk:

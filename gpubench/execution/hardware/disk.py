@@ -20,11 +20,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from gpubench.analysis.hardware.disk import IN_MEMORY, NO_DIRECT_IO, failed
 from gpubench.errors import StoppedBySignal, UsageError, check_utf8
 from gpubench.execution.hardware import small_files
 from gpubench.execution.launch.signals import Caught, catching
-from gpubench.hardware_report import Disk
+from gpubench.hardware_report import Cause, Disk
 from gpubench.storage.folders import user_path
 from gpubench.storage.locks_and_space import readable_size
 from gpubench.storage.progress import Progress, silent
@@ -37,6 +36,14 @@ LEAST_FREE_BYTES = 10**9  # so that FREE_SHARE of it holds a block for each stre
 SMALL_FILES, SMALL_READERS = 2048, 64  # eight loaders for each of eight cards
 _MOST_PROCESSES = 8  # of readers: one interpreter cannot open files as fast as a good disk serves them
 _PREFIX = ".gpubench-disk-"
+IN_MEMORY = Cause(
+    "disk-in-memory", "Its files stay in memory, so there is no disk to measure.", "Name a folder on the storage."
+)
+NO_DIRECT_IO = Cause(
+    "no-direct-io",
+    "Its file system cannot be made to read past its cache, so only writes were measured.",
+    "Time its reads with `gpubench diagnose` on data larger than the host's memory.",
+)
 
 
 def check_folder(name: str) -> Path:
@@ -71,10 +78,18 @@ def measure_disk(folder: Path, progress: Progress = silent, hosts: int = 1) -> D
             for field, rate in () if in_memory else _rates(folder, budget, direct, caught, progress):
                 rates[field] = rate
         except OSError as error:
-            causes.append(failed(error))
+            causes.append(_failed(error))
     if caught.received:
         raise StoppedBySignal(caught.received)
     return Disk(path=str(folder), file_system=kind, causes=causes, **rates)  # type: ignore[arg-type]
+
+
+def _failed(error: OSError) -> Cause:
+    """Return the cause for a test that the system ended. Only an I/O error is the storage's fault."""
+    seen = f"The test ended early: {error.strerror}."
+    if error.errno == errno.EIO:
+        return Cause("disk-errors", seen, "Read the kernel's log, and check the drive or the file server.")
+    return Cause("disk-untested", seen, "Check the folder's free space and quota, and test again.")
 
 
 def _rates(folder: Path, budget: int, direct: bool, caught: Caught, progress: Progress) -> Iterator[tuple[str, float]]:

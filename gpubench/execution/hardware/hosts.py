@@ -72,9 +72,9 @@ def test_cluster(request: Request, peers: Peers, test_host: _TestHost, caught: C
         pass
     finally:
         peers.leave(_STOPPED if caught.received else failure)
-    if caught.received and not request.is_chief:
+    if caught.received and not request.placement.is_chief:
         raise StoppedBySignal(caught.received)
-    if failure and not request.is_chief:
+    if failure and not request.placement.is_chief:
         raise error_of(failure.kind, failure.message)
     report = joined(list(reports.values()), exchanges, floors)
     if caught.received:

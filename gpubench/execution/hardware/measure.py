@@ -47,11 +47,11 @@ class HardwareOutcome:
 
 def measure(request: Request, observer: Observer) -> HardwareOutcome | None:
     """Return the stored report, or None on a cluster's other hosts. Raise if the tests ended before any figure."""
-    blank, cluster = _blank_report(request), request.cluster
+    blank, cluster, is_chief = _blank_report(request), request.placement.cluster, request.placement.is_chief
     file = report_file(request.runs_dir, blank.id)
-    if request.is_chief and not os.access(make_folder(file.parent), os.W_OK):
+    if is_chief and not os.access(make_folder(file.parent), os.W_OK):
         raise UsageError(f"Cannot write in {file.parent}. Choose another --runs-dir.")
-    with (observer if request.is_chief else Observer()).watch("Hardware") as (show, progress):
+    with (observer if is_chief else Observer()).watch("Hardware") as (show, progress):
         uuids, key = request.placement.devices.uuids, cluster.key if cluster else None
         with hold_devices(uuids, timeout=request.lock_timeout, share_key=key, progress=progress):
             free_bytes = free_memory(request.placement) if request.full else []  # before the tests take any
@@ -61,7 +61,7 @@ def measure(request: Request, observer: Observer) -> HardwareOutcome | None:
                     report = test_cluster(request, peers, partial(_test_host, request, silent), caught, show)
                 else:
                     report = _test_host(request, progress, blank, show)
-                if not request.is_chief:
+                if not is_chief:
                     return None
                 _store(report, request, observer)
     if request.full and report.status == "ok" and not caught.received:  # each of its runs takes the locks itself
@@ -73,9 +73,9 @@ def measure(request: Request, observer: Observer) -> HardwareOutcome | None:
 
 def _test_host(request: Request, progress: Progress, blank: HardwareReport, show: OnEvent) -> HardwareReport:
     """Return the judged report of this host's own tests, as far as they got."""
-    work, saved_at = _work(request), -SAVE_EVERY_SECONDS
+    placement, work, saved_at = request.placement, _work(request), -SAVE_EVERY_SECONDS
     if request.disk:  # first, because people end a burn-in with Ctrl-C
-        hosts = len(request.cluster.addresses) if request.cluster else 1
+        hosts = len(placement.cluster.addresses) if placement.cluster else 1
         blank = structs.replace(blank, disk=measure_disk(request.disk, progress, hosts))
 
     def so_far(**ending: Any) -> HardwareReport:
@@ -84,15 +84,15 @@ def _test_host(request: Request, progress: Progress, blank: HardwareReport, show
     def on_event(event: AnyEvent) -> None:
         nonlocal saved_at
         show(collector.add(event) or event)
-        if request.is_chief and isinstance(event, BurnInMeasured) and event.seconds - saved_at >= SAVE_EVERY_SECONDS:
+        if placement.is_chief and isinstance(event, BurnInMeasured) and event.seconds - saved_at >= SAVE_EVERY_SECONDS:
             saved_at = event.seconds
             with suppress(GpubenchError):  # the last save reports it
                 save_report(so_far(status="running"), request.runs_dir)
 
-    with Collector(blank, request.placement.gpus, request.burn_in_seconds) as collector:
+    with Collector(blank, placement.gpus, request.burn_in_seconds) as collector:
         try:
             with scratch_folder() as folder:  # raising within it keeps the worker's log
-                job, began = hardware_job(request.engine, request.placement.devices, folder, work), time.time()
+                job, began = hardware_job(request.engine, placement.devices, folder, work), time.time()
                 with Sampler(folder / MONITOR_FILE, []) as sampler:  # of the host alone: the collector reads the cards
                     _, ending = try_job(job, on_event, sampler)
                 for notice in sampler.summary([(began, time.time())], None)[1]:

@@ -9,7 +9,6 @@ from typing import Any
 import psutil
 from msgspec import structs
 
-from gpubench.cluster.membership import Cluster
 from gpubench.config import ProcessConfig, RunConfig, check_setting
 from gpubench.engine_specs import ENGINES
 from gpubench.errors import DeviceError, UsageError
@@ -35,22 +34,17 @@ _HANG_SECONDS = 600.0  # a card that is newer than the wheel compiles its kernel
 @dataclass(frozen=True)
 class Request:
     engine: str
-    placement: Placement
+    placement: Placement  # its `devices` are this host's alone
     burn_in_seconds: float
     full: bool
     runs_dir: Path
     lock_timeout: float
-    cluster: Cluster | None  # `placement` has this host's devices alone
     peer_timeout: float
     open_ports: bool
-    disk: Path | None = None  # the folder whose storage is tested
-
-    @property
-    def is_chief(self) -> bool:
-        return not (self.cluster and self.cluster.index)
+    disk: Path | None  # the folder whose storage is tested
 
 
-def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, disk: str | None = None) -> Request:
+def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, disk: str | None) -> Request:
     """Return the checked request. `flags` holds the settings that were given, by their Python names."""
     asked = {name: check_setting(name, value) for name, value in flags.items()}
     disk_folder = None if disk is None else check_folder(disk)
@@ -71,11 +65,10 @@ def check_request(flags: Mapping[str, Any], burn_in_seconds: float, full: bool, 
     )
     return Request(
         engine=engine,
-        placement=replace(placement, devices=devices, cluster=None),
+        placement=replace(placement, devices=devices),
         burn_in_seconds=burn_in_seconds,
         full=full,
         runs_dir=folders.runs_dir(asked.get("runs_dir")),
-        cluster=placement.cluster,
         disk=disk_folder,
         **{name: asked.get(name, getattr(RunConfig, name)) for name in ("lock_timeout", "peer_timeout", "open_ports")},
     )
