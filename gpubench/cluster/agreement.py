@@ -25,17 +25,16 @@ def join_cluster(cluster: Cluster, job: Job, result: Result, offered: list[str])
     cluster = located(cluster, config.engine, config.open_ports, config.peer_timeout)
     local = settings_where(Is.PER_HOST | Is.FOLDER | Is.SOURCE)  # the model and the data are compared by content
     settings = {name: value for name, value in dataclasses.asdict(config).items() if name not in local}
+    packages = ("gpubench", *ENGINES[config.engine].packages)
     agree: dict[str, Any] = settings | {
         "model": result.workload.model,
         "dataset": result.workload.dataset,
         "loss": result.workload.loss,
         "data": result.data.fingerprint,
-        "weights": job.config.weights if job.config.weights == "none" else "given",
+        "weights": "none" if config.weights == "none" else "given",
         "devices": f"{job.devices.replicas // job.devices.workers} {job.devices.kind}",
         "run": result.id if job.resume else result.source_run,
-        "versions": {
-            name: result.machine.versions.get(name) for name in ("gpubench", *ENGINES[config.engine].packages)
-        },
+        "versions": {name: result.machine.versions.get(name) for name in packages},
     }
     share = {"id": result.id, "uuids": job.devices.uuids, "offered": offered, "machine": result.machine}
     share["device"] = job.devices.name if job.devices.kind == "gpu" else None

@@ -18,13 +18,12 @@ from gpubench.storage.atomic import make_folder, write_error
 
 def export(plan: Plan, target: Path, on_event: OnEvent) -> None:
     """Save the model in the folder `target`. It is written next to it and then renamed, so it is never partial."""
-    assert plan.source is not None
-    if compatibility.kind_of(plan.config.dataset) != "images" or plan.source.data.task != "classification":
-        raise UsageError(
-            f"export is for image classifiers. The weights of run {plan.source.id} are in its {WEIGHTS_FILE}."
-        )
-    task = compatibility.declared_task(plan.config, plan.source.data.classes)
-    if plan.source.data.multi_label:
+    run = plan.source
+    assert run is not None
+    if compatibility.kind_of(plan.config.dataset) != "images" or run.data.task != "classification":
+        raise UsageError(f"export is for image classifiers. The weights of run {run.id} are in its {WEIGHTS_FILE}.")
+    task = compatibility.declared_task(plan.config, run.data.classes)
+    if run.data.multi_label:
         task = structs.replace(task, targets=ArraySpec((task.outputs,), "uint8"), loss="sigmoid")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"{target} exists and is not an empty folder. Choose another, or delete it.")
@@ -39,7 +38,7 @@ def export(plan: Plan, target: Path, on_event: OnEvent) -> None:
                 devices=plan.devices,
                 run_dir=str(folder),
                 task=task,
-                weights_file=str(Path(plan.source.run_dir) / WEIGHTS_FILE),
+                weights_file=str(Path(run.run_dir) / WEIGHTS_FILE),
                 export_dir=str(Path(beside) / "model"),
             )
             run_job(job, on_event)

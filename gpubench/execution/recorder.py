@@ -250,10 +250,9 @@ class Recorder:
         ]
         skipped, steps = self.result.skipped_steps or 0, self.record.steps
         if skipped > _SKIPPED_SHARE * steps:
-            message = (
-                f"{skipped:,} of {steps:,} steps overflowed fp16 and skipped their update, which overstates throughput."
-            )
-            notices.append(Notice("skipped-steps", f"{message} Lower --loss-scale, or run longer."))
+            what = f"{skipped:,} of {steps:,} steps overflowed fp16 and skipped their update"
+            message = f"{what}, which overstates throughput. Lower --loss-scale, or run longer."
+            notices.append(Notice("skipped-steps", message))
         return notices
 
 
@@ -296,12 +295,8 @@ def _with_model_rates(rate: Throughput, result: Result) -> Throughput:
     alike = len({frozenset(gpu.name for gpu in host.gpus) for host in hosts}) <= 1
     same_count = all(attempt.devices.replicas == devices.replicas for attempt in result.attempts if attempt.devices)
     tokens = model.sequence_length and model.sequence_length * rate.examples_per_second
+    per_gpu = tokens / devices.replicas if tokens and same_count and devices.kind == "gpu" else None
+    mfu = flops / (peak * devices.replicas) if flops and peak and alike and same_count else None
     return structs.replace(
-        rate,
-        tokens_per_second=tokens,
-        tokens_per_second_per_gpu=tokens / devices.replicas
-        if tokens and same_count and devices.kind == "gpu"
-        else None,
-        flops_per_second=flops,
-        mfu=flops / (peak * devices.replicas) if flops and peak and alike and same_count else None,
+        rate, tokens_per_second=tokens, tokens_per_second_per_gpu=per_gpu, flops_per_second=flops, mfu=mfu
     )

@@ -56,9 +56,8 @@ def run(
     Raises only when there is no result to store: the folder cannot be written, or a resume is refused.
     """
     if repeat and plan.config.mode != "eval":
-        seed = plan.config.seed + repeat
-        config = dataclasses.replace(plan.config, seed=seed)
-        plan = dataclasses.replace(plan, config=config, requested={**plan.requested, "seed": seed})
+        config = dataclasses.replace(plan.config, seed=plan.config.seed + repeat)
+        plan = dataclasses.replace(plan, config=config, requested={**plan.requested, "seed": config.seed})
     machine = describe(plan.inventory, os.environ)
     result = plan.source if plan.resume and plan.source else initial_result(plan, group, cell, machine)
     with catching() as caught, ExitStack() as stack:
@@ -164,12 +163,11 @@ class _Run:
             return job
         self.on_event(Phase(name="Waiting for the other hosts"))
         self.peers = agreement.join_cluster(cluster, job, self.recorder.result, self.plan.offered)
-        self.recorder.warn(
-            agreement.idle_gpus_notice(self.peers.shared), agreement.mixed_gpus_notice(self.peers.shared)
-        )
-        run_id = Path(self.peers.shared[0]["id"]).name
+        hosts = self.peers.shared
+        self.recorder.warn(agreement.idle_gpus_notice(hosts), agreement.mixed_gpus_notice(hosts))
+        run_id = Path(hosts[0]["id"]).name
         folder = job.run_dir if self.plan.resume else str(make_folder(Path(job.config.runs_dir) / run_id))
-        machines = [convert(host["machine"], Machine) for host in self.peers.shared]
+        machines = [convert(host["machine"], Machine) for host in hosts]
         self.recorder.update(id=run_id, run_dir=folder, worker_machines=machines)
         return structs.replace(job, run_dir=folder)
 
@@ -201,9 +199,8 @@ class _Run:
         resources, notices = sampler.summary(recorder.intervals, examples or None)
         peak = recorder.peak_bytes
         of_tensorflow = peak if job.config.engine == "tensorflow" else None  # a documented key
-        recorder.update(
-            resources=structs.replace(resources, framework_peak_bytes=peak, tensorflow_peak_bytes=of_tensorflow)
-        )
+        resources = structs.replace(resources, framework_peak_bytes=peak, tensorflow_peak_bytes=of_tensorflow)
+        recorder.update(resources=resources)
         if cluster and cluster.local_count > 1:  # the other load came from this cluster's other host processes
             notices = [notice for notice in notices if notice.code != "busy-host"]
         memory_share = max(((peak or 0) / gpu.memory_bytes for gpu in self.plan.gpus if gpu.memory_bytes), default=0)
@@ -219,12 +216,10 @@ class _Run:
 
     def _with_advice(self, failure: Failure) -> str:
         """Return the failure's message, followed by what to try next where that is known."""
-        config, result = self.plan.config, self.recorder.result
+        config, result, batch = self.plan.config, self.recorder.result, self.plan.config.batch_size
         if failure.kind == "out-of-memory" and failure.cause != TOO_LARGE:
-            smaller = (
-                f"--batch-size {config.batch_size // 2}" if config.batch_size > 1 else "a smaller model or example"
-            )
-            return f"{failure.message} The batch was {config.batch_size:,} per replica; try {smaller}."
+            smaller = f"--batch-size {batch // 2}" if batch > 1 else "a smaller model or example"
+            return f"{failure.message} The batch was {batch:,} per replica; try {smaller}."
         if failure.kind == DeviceError.kind and self.plan.gpus:
             from gpubench.system.doctor import explain_failure
 

@@ -36,15 +36,13 @@ def with_data_defaults(mode: str, settings: Settings, model: ModelSource) -> Set
         spec = datasets.spec(name)
         # Images of many sizes fit no pack. If they turn out to be shards, the run reads them as such.
         pipeline = ENGINES[settings["engine"]].file_pipeline if spec.framing == "box" else "packed"
-        return settings.with_defaults(
-            {"image_size": spec.image_size, "normalize": spec.normalize, "pipeline": pipeline}
-        )
+        defaults = {"image_size": spec.image_size, "normalize": spec.normalize, "pipeline": pipeline}
+        return settings.with_defaults(defaults)
     only = "own" if kind == "pipeline" else "packed"
     if flags.get("pipeline", only) != only:
         raise UsageError(f"--pipeline {flags['pipeline']} is for image data sets, and cannot feed {name}.")
-    return settings.without(["pipeline"]).with_defaults(
-        {"pipeline": only} | (_text_defaults(mode, model) if kind == "text" else {})
-    )
+    defaults = _text_defaults(mode, model) if kind == "text" else {}
+    return settings.overridden({"pipeline": only}).with_defaults(defaults)
 
 
 def _text_defaults(mode: str, model: ModelSource) -> dict[str, Any]:

@@ -92,11 +92,10 @@ def _published_eval(reference: str | None, typed: Values) -> Plan:
 
 def _plan_from(run: Result, mode: str, settings: Settings) -> Plan:
     """Return the plan that goes on from this run, if the run's weights fit its model."""
-    plan = complete(mode, settings, source=run)
+    plan = dataclasses.replace(complete(mode, settings), source=run)
     if plan.model_identity != run.workload.model:
-        how = (
-            "has changed since" if plan.model.file and plan.config.model == run.config["model"] else "is another model"
-        )
+        same_file = plan.model.file and plan.config.model == run.config["model"]
+        how = "has changed since" if same_file else "is another model"
         raise UsageError(
             f"The weights of run {run.id} do not fit: it trained {run.workload.model}, and {plan.config.model} {how}."
         )

@@ -12,7 +12,6 @@ from gpubench.engine_specs import ENGINES, Tuning
 from gpubench.errors import UsageError
 from gpubench.models import ModelSource, custom
 from gpubench.planning import compatibility, engine_choice, fast_recipe, presets, starting_weights, tuning
-from gpubench.planning.compatibility import NO_DATASET
 from gpubench.planning.devices import Placement, place
 from gpubench.planning.engine_choice import is_installed
 from gpubench.planning.memory import ModelSize, check_fits
@@ -46,7 +45,7 @@ def resolve(mode: str, flags: Mapping[str, Any]) -> Plan:
         settings["seconds"] = SYNTHETIC_SECONDS
     named_alone = not settings.flags.keys() & {"dataset", "config"}
     if mode == "synthetic" and named_alone and models.parse(settings["model"]).kind == "file":
-        settings["dataset"] = NO_DATASET
+        settings["dataset"] = compatibility.NO_DATASET
     return complete(mode, settings)
 
 
@@ -73,7 +72,7 @@ def resolve_synthetic(flags: Mapping[str, Any]) -> Plan:
     return replace(resolve("synthetic", {**flags, **recipe, "lr": plan.config.lr}), replaced_defaults=changed)
 
 
-def complete(mode: str, settings: Settings, source: Result | None = None) -> Plan:
+def complete(mode: str, settings: Settings) -> Plan:
     """Fill in every rule's default, and check the whole."""
     settings.update(with_absolute_paths(settings))
     model = models.parse(settings["model"])
@@ -82,7 +81,7 @@ def complete(mode: str, settings: Settings, source: Result | None = None) -> Pla
     engine = ENGINES[settings["engine"]]
     requested = settings.without(settings_where(Is.BOOKKEEPING))  # before any rule has added to them
     if mode == "train" and "weights" not in settings:
-        settings = settings.with_defaults(starting_weights.default(model.family, settings))
+        settings = settings.with_defaults(starting_weights.default(model.family, settings["dataset"]))
     settings = compatibility.with_data_defaults(mode, settings, model)
     use_bf16 = settings.get("bf16_where_fast") and has_tensor_cores("bf16", placement.gpus)
     settings = settings.with_defaults({"precision": "bf16" if use_bf16 else RunConfig.precision})
@@ -105,7 +104,6 @@ def complete(mode: str, settings: Settings, source: Result | None = None) -> Pla
         model=model,
         model_identity=model.identity(),
         tuning=tuning.tuning_of(step, config, requested),
-        source=source,
     )
 
 

@@ -1,7 +1,6 @@
 """What a choice of `--weights` implies for a run, and whether it can fit, known before they are fetched."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ from gpubench.storage.runs.results import load_result
 from gpubench.storage.runs.store import RunStore
 
 
-def default(family: Family | None, asked: Mapping[str, Any]) -> dict[str, Any]:
+def default(family: Family | None, dataset: str) -> dict[str, Any]:
     """Return the family's published weights, with their pixel scaling, if they fit the data set's images."""
-    if family is None or family.weights == "none" or datasets.spec(asked["dataset"]).channels != 3:
+    if family is None or family.weights == "none" or datasets.spec(dataset).channels != 3:
         return {}
-    return {"weights": family.weights, "normalize": asked.get("normalize", "imagenet")}
+    return {"weights": family.weights, "normalize": "imagenet"}
 
 
 def implied_settings(model: str, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -46,9 +45,8 @@ def implied_settings(model: str, chosen: dict[str, Any]) -> dict[str, Any]:
         pretrained.check_name(weights, model)
     if family and family.name == "resnetN" and (folder or on_hub or pretrained.is_state_dict(weights)):
         implied["resnet_version"] = 1  # the only one that timm and torchvision have
-    if (folder and (folder / "tokenizer.json").is_file()) or (
-        on_hub and (source.kind == "file" or (family and family.decoder))
-    ):
+    has_tokenizer = folder and (folder / "tokenizer.json").is_file()
+    if has_tokenizer or (on_hub and (source.kind == "file" or (family and family.decoder))):
         implied["tokenizer"] = str(folder or weights)
     if "normalize" in chosen or source.is_language:
         return implied

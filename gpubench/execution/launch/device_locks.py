@@ -114,7 +114,6 @@ def _write_holder(file: BinaryIO, share: str | None) -> None:
 
 
 def _read_holder(path: Path) -> _Holder | None:
-    try:
+    with suppress(msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=_Holder)
-    except msgspec.DecodeError:
-        return None
+    return None
