@@ -43,6 +43,12 @@ class Task(Struct, frozen=True, kw_only=True):
     masks_zero: bool = False  # a Keras model masks its outputs where the input is 0, so those targets do not count
 
     @property
+    def example(self) -> ArraySpec:
+        """The `inputs`, once the data or the model has decided them."""
+        assert self.inputs is not None
+        return self.inputs
+
+    @property
     def multi_label(self) -> bool:
         return self.kind == "classification" and self.targets.shape != ()
 

@@ -88,10 +88,9 @@ def find(name: str) -> tuple[Family, int | None]:
 
 def layers_of(name: str, version: int, task: Task) -> list[Layer]:
     """Return a built-in model's layers, from its input to its head."""
-    assert task.inputs is not None
-    (family, depth), kit = find(name), Kit(task.inputs.shape)
+    (family, depth), kit = find(name), Kit(task.example.shape)
     assert family.body is not None
-    features = family.body(kit, kit.layers[0], Architecture(depth, version, task.outputs))
+    features = family.body(kit, kit.layers[0], Architecture(depth or 0, version, task.outputs))
     if family.language:
         kit.tied_head(features)
     else:

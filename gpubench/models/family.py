@@ -9,9 +9,9 @@ from gpubench.models.graph import Kit, Layer
 
 @dataclass(frozen=True)
 class Architecture:
-    depth: int | None = None
-    version: int = 2
-    vocabulary: int = 0
+    depth: int  # 0 in a family that has only one
+    version: int
+    vocabulary: int
 
 
 @dataclass(frozen=True)

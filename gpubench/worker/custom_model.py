@@ -219,8 +219,8 @@ class Trial(ABC):
         """Refuse a next-token model whose outputs change with later tokens, which it could copy."""
         if task.kind != "language" or task.token_targets == "other" or self.config.mode == "synthetic" or length < 2:
             return
-        assert task.inputs is not None
-        random, vocabulary = np.random.default_rng(0), max(min(task.inputs.vocabulary or task.outputs, task.outputs), 2)
+        random = np.random.default_rng(0)
+        vocabulary = max(min(task.example.vocabulary or task.outputs, task.outputs), 2)
         ids = random.integers(1, vocabulary, size=(2, length))  # 0 is often padding
         noise = {  # in place of weights that start at zero, which would hide a path
             place: 0.1 * random.standard_normal(weight.shape, np.float32)
@@ -239,8 +239,7 @@ class Trial(ABC):
 
 def _fitted_task(config: RunConfig, task: Task, found: tuple[int, ...], vocabulary: int | None, *, free: bool) -> Task:
     """Return the task as `found`, the shape of one example's outputs, completes it; or refuse a misfit."""
-    assert task.inputs is not None
-    found, inputs = found or (1,), replace(task.inputs, vocabulary=vocabulary or task.inputs.vocabulary)
+    found, inputs = found or (1,), replace(task.example, vocabulary=vocabulary or task.example.vocabulary)
     if free and vocabulary and found[:-1] == inputs.shape:
         task = Task(kind="language", targets=ArraySpec(inputs.shape, "int64"))
     elif free and found == (1,):  # a softmax over one output is always 1, and its loss 0

@@ -107,10 +107,10 @@ class Replicas:
         return None
 
 
-# Training: the part that every engine has.
+# Every engine trains. Its `EngineSpec.capabilities` lists the optional parts that it has; planning refuses the rest.
 
 
-class BlockTrainer(Protocol):
+class Trainer(Protocol):
     """A model's optimizer and training input."""
 
     buffered_steps: int  # after a pause, this many steps come from a full buffer and must go untimed
@@ -132,8 +132,21 @@ class BlockTrainer(Protocol):
 
     def restore(self, arrays: Arrays) -> None: ...
 
+    # Optional: for profiling, and for --shard, under which `snapshot` leaves out what is sharded.
 
-class TrainingModel(Protocol):
+    def read_block(self, steps: int) -> None:
+        """Bring that many steps' batches to the devices, and drop them."""
+
+    def weight_penalty(self) -> float:
+        """Return what weight decay adds to the objective."""
+
+    def save_shards(self, folder: Path) -> Arrays:
+        """Write each worker's shards, and return what the checkpoint must record of them. Collective."""
+
+    def load_shards(self, folder: Path, recorded: Arrays) -> None: ...
+
+
+class Model(Protocol):
     """A model on every local replica. Weights go by the names and layouts that `weights.npz` has."""
 
     config: RunConfig
@@ -155,45 +168,13 @@ class TrainingModel(Protocol):
     def trainable_copies(self) -> Iterable[tuple[str, list[np.ndarray]]]:
         """Yield each trainable weight's name, and its value on each local replica, or if sharded its rows' sums."""
 
-    def trainer(self, source: Source | CustomPipeline | None, length: Length) -> "Trainer":
+    def trainer(self, source: Source | CustomPipeline | None, length: Length) -> Trainer:
         """Return a new optimizer, fed from `source`, or with none from one random batch that stays on each device."""
 
     def multiply_adds(self) -> tuple[float, float]:
         """Return the multiply-adds of one example: forward, and forward plus backward. It may raise `NotCounted`."""
 
-
-class TrainingEngine(Protocol):
-    """The module `gpubench.engines.NAME.engine`."""
-
-    def start(self, job: ProcessJob, channel: Channel) -> Any:
-        """Configure the framework, join the other workers and return the `Replicas`. Once in a process."""
-
-    def framework_facts(self) -> dict[str, Any]:
-        """Return the framework's version and build, and under "gpus" the cards that it sees."""
-
-    def check_operations(self, replicas: Any, *, compiled: bool = False) -> None:
-        """Raise DeviceError unless every local device computes known values."""
-
-    def check_all_reduce(self, replicas: Any, config: ProcessConfig) -> None:
-        """Sum each replica's `rank_pattern` as gradients are summed, and pass the totals to `check_sum`."""
-
-    def build(self, job: Job, replicas: Any, channel: Channel) -> "Model": ...
-
-    def tuning(self, job: Job, model: Any) -> dict[str, Any]:
-        """Return the framework's versions and the choices that were made in the worker, for the result."""
-
-    def custom_batches(self, config: RunConfig, split: str) -> CustomBatches | None:
-        """Return this worker's pass over a custom pipeline, or None if it lacks this split.
-
-        Every part is opened under the run's seed, so a split that the pipeline draws at random is the same each time.
-        """
-
-
-# The optional parts. An engine's `EngineSpec.capabilities` lists those that it has, and planning refuses the rest.
-
-
-class Model(TrainingModel, Protocol):
-    """A model with what validation, scores and `eval` need. Under --shard or --lora, it reads weights as LazyArrays."""
+    # Optional: for validation, scores and `eval`. Under --shard or --lora, `read_weights` returns LazyArrays.
 
     def batches(self, source: Source, selection: InOrder) -> Callable[[], Iterator[Batch]]:
         """Return a function that starts a pass over the selection's batches, which are on their way to the devices."""
@@ -216,8 +197,33 @@ class Model(TrainingModel, Protocol):
         """For --shard: within, workers may call `predict` unequally often. Collective."""
 
 
-class Engine(TrainingEngine, Protocol):
-    """An engine with profiling (--tensorboard, --profile, `diagnose`), tracing (`estimate`) and hardware kernels."""
+class Engine(Protocol):
+    """The module `gpubench.engines.NAME.engine`."""
+
+    def start(self, job: ProcessJob, channel: Channel) -> Any:
+        """Configure the framework, join the other workers and return the `Replicas`. Once in a process."""
+
+    def framework_facts(self) -> dict[str, Any]:
+        """Return the framework's version and build, and under "gpus" the cards that it sees."""
+
+    def check_operations(self, replicas: Any, *, compiled: bool = False) -> None:
+        """Raise DeviceError unless every local device computes known values."""
+
+    def check_all_reduce(self, replicas: Any, config: ProcessConfig) -> None:
+        """Sum each replica's `rank_pattern` as gradients are summed, and pass the totals to `check_sum`."""
+
+    def build(self, job: Job, replicas: Any, channel: Channel) -> Model: ...
+
+    def tuning(self, job: Job, model: Any) -> dict[str, Any]:
+        """Return the framework's versions and the choices that were made in the worker, for the result."""
+
+    def custom_batches(self, config: RunConfig, split: str) -> CustomBatches | None:
+        """Return this worker's pass over a custom pipeline, or None if it lacks this split.
+
+        Every part is opened under the run's seed, so a split that the pipeline draws at random is the same each time.
+        """
+
+    # Optional: profiling (--tensorboard, --profile, `diagnose`), tracing (`estimate`) and hardware kernels.
 
     def profiling(self, folder: Path) -> AbstractContextManager[Any]:
         """Within, trace every operation into `folder`."""
@@ -233,21 +239,6 @@ class Engine(TrainingEngine, Protocol):
 
     def all_reduce(self, replicas: Any, members: list[int], term: Callable[[int], np.ndarray]) -> Exchange:
         """Return an all-reduce among the replicas `members`, to which replica r contributes `term(r)`."""
-
-
-class Trainer(BlockTrainer, Protocol):
-    """A trainer with what profiling needs, and --shard, under which `snapshot` leaves out what is sharded."""
-
-    def read_block(self, steps: int) -> None:
-        """Bring that many steps' batches to the devices, and drop them."""
-
-    def weight_penalty(self) -> float:
-        """Return what weight decay adds to the objective."""
-
-    def save_shards(self, folder: Path) -> Arrays:
-        """Write each worker's shards, and return what the checkpoint must record of them. Collective."""
-
-    def load_shards(self, folder: Path, recorded: Arrays) -> None: ...
 
 
 def rank_pattern(replicas: int, replica: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -28,8 +28,7 @@ _REPORT_SECONDS = 0.5
 
 
 def evaluator(engine: Engine, job: Job, model: Model, replicas: Replicas, split: str, channel: Channel) -> "Evaluator":
-    assert job.dataset is not None
-    kind = _PipelineEvaluator if job.dataset.user_pipeline else _IndexEvaluator
+    kind = _PipelineEvaluator if job.dataset and job.dataset.user_pipeline else _IndexEvaluator
     return kind(engine, job, model, replicas, split, channel)
 
 
@@ -39,8 +38,10 @@ class Evaluator(ABC):
     def __init__(
         self, engine: Engine, job: Job, model: Model, replicas: Replicas, split: str, channel: Channel
     ) -> None:
+        assert job.dataset is not None
         self._engine, self._job, self._model, self._replicas = engine, job, model, replicas
-        self._split, self._channel = split, channel
+        self._dataset, self._split, self._channel = job.dataset, split, channel
+        self._predicting = model.predicting if job.config.shard else nullcontext
         self._worker_batch = job.config.batch_size * replicas.local_count
         self._open()
 
@@ -63,9 +64,6 @@ class Evaluator(ABC):
         batches = [(values[at : at + size], targets[at : at + size]) for at in range(0, len(values), size)]
         custom_loss = sum(self._model.mean_loss(*batch) * len(batch[0]) for batch in batches) / len(values)
         return Outputs(values, targets, positions, custom_loss)
-
-    def _predicting(self) -> AbstractContextManager[None]:
-        return self._model.predicting() if self._job.config.shard else nullcontext()
 
     def _predicted(self, batches: Iterable[Batch], total: int | None) -> list[np.ndarray]:
         """Return each batch's outputs, and report progress now and then. A signal to any worker stops them all."""
@@ -113,8 +111,7 @@ class _IndexEvaluator(Evaluator):
 
     def _open(self) -> None:
         job, replicas = self._job, self._replicas
-        assert job.dataset is not None
-        self._source = open_source(job.config, job.task, job.dataset, self._split, training=False)
+        self._source = open_source(job.config, job.task, self._dataset, self._split, training=False)
         self._positions = scored_positions(self._source.examples, job.config.eval_examples)
         self._share = np.array_split(self._positions, replicas.workers)[replicas.worker_index]
         # A worker with no share runs one example all the same, and drops it.
@@ -142,15 +139,14 @@ class _PipelineEvaluator(Evaluator):
     def _batches(self, all_targets: list[np.ndarray]) -> Iterator[Batch]:
         """Yield each batch, padded to the one size that the model is compiled for, and list its real targets."""
         config, task, count = self._job.config, self._model.task, 0
-        assert task.inputs is not None
         pipeline = CustomPipeline(config.dataset, config.batch_size)
         opened, self._opened = self._opened or self._engine.custom_batches(config, self._split), None
         for inputs, targets in opened.batches if opened else ():
-            pipeline.check_shapes(inputs.shape, targets.shape, task.inputs.shape)
+            pipeline.check_shapes(inputs.shape, targets.shape, task.example.shape)
             pipeline.check_targets(task, targets)
             all_targets.append(fed_targets(task, inputs, targets))
             rows = np.arange(self._worker_batch).clip(max=len(inputs) - 1)
-            self._sample = self._model.batch_of(inputs[rows].astype(task.inputs.dtype), all_targets[-1][rows])
+            self._sample = self._model.batch_of(inputs[rows].astype(task.example.dtype), all_targets[-1][rows])
             yield self._sample
             if (count := count + len(inputs)) >= (config.eval_examples or MOST_PIPELINE_EXAMPLES + 1):
                 break
@@ -181,9 +177,8 @@ class _PipelineEvaluator(Evaluator):
         replicas, job = self._replicas, self._job
         if replicas.workers == 1:
             return count
-        assert job.dataset is not None
         counts = replicas.of_each(count)[:: replicas.local_count]
-        alone = job.dataset.splits[self._split].examples
+        alone = self._dataset.splits[self._split].examples
         if counts[0] >= min(alone, job.config.eval_examples or alone):  # not sharded
             return count if replicas.is_chief else 0
         padding = 0 if job.config.eval_examples else max(int(counts.sum()) - alone, 0)

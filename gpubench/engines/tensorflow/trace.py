@@ -13,16 +13,13 @@ _CONTAINERS = ("while", "if", "call", "conditional", "statefulpartitionedcall", 
 
 
 def operation_seconds(action: Callable[[], Any]) -> dict[str, float]:
+    """Return seconds by name: of the GPUs' kernels if there are any, else of the host's operations."""
     from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
     with tempfile.TemporaryDirectory() as folder:
         with tf.profiler.experimental.Profile(folder):
             action()
-        return read_space(XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes()))
-
-
-def read_space(space: Any) -> dict[str, float]:
-    """Return seconds by name: of the GPUs' kernels if there are any, else of the host's operations."""
+        space = XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
     gpus = [plane for plane in space.planes if plane.name.startswith("/device:GPU") and plane.lines]
     seconds: dict[str, float] = defaultdict(float)
     for plane in gpus or [plane for plane in space.planes if plane.name == "/host:CPU"]:

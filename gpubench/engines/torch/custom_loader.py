@@ -48,8 +48,8 @@ class CustomLoader:
         self.buffered = getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0) + 1
         # The sampler of a map-style DataLoader, which says what each batch holds before any of it is loaded.
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        self._sampler = loader.batch_sampler if indexed and _length(loader) is not None else None
         self.batches = _length(loader)
+        self._sampler = loader.batch_sampler if indexed and self.batches is not None else None
         complete = type(self._sampler) is BatchSampler and not loader.batch_sampler.drop_last
         self.examples = _length(loader.batch_sampler.sampler) if complete else None
 
@@ -79,7 +79,9 @@ class CustomLoader:
         if count == 1 or self._pipeline.is_shorter(replicas, self.batches):
             return self.one_pass
         if self._sampler is not None:
-            return partial(self._pairs, _with_sampler(self._loader, _DealtBatches(self._sampler, size)))
+            dealt = copy.copy(self._loader)
+            vars(dealt)["batch_sampler"] = _DealtBatches(self._sampler, size)  # a DataLoader refuses the assignment
+            return partial(self._pairs, dealt)
         with self._shared_random:
             batches = iter(self._loader)
             peeked = list(itertools.islice(batches, self._pipeline.peeked_batches))
@@ -96,14 +98,13 @@ class CustomLoader:
 
     def endless(self, task: Task, replicas: Replicas, channel: Channel) -> Generator[Pair, None, None]:
         """Yield training batches endlessly. Short ones are dropped: they would overstate throughput."""
-        assert task.inputs is not None
-        size, dtypes = self._pipeline.batch_size, [getattr(torch, spec.dtype) for spec in (task.inputs, task.targets)]
+        size, dtypes = self._pipeline.batch_size, [getattr(torch, spec.dtype) for spec in (task.example, task.targets)]
         replica_batches = self._replica_batches(replicas, channel)
         for epoch in itertools.count():
             _set_epoch(self._loader, epoch)
             empty = True
             for inputs, targets in replica_batches():
-                self._pipeline.check_shapes(tuple(inputs.shape), tuple(targets.shape), task.inputs.shape)
+                self._pipeline.check_shapes(tuple(inputs.shape), tuple(targets.shape), task.example.shape)
                 if len(inputs) == size:
                     self._pipeline.check_targets(task, targets.cpu().numpy())
                     empty, targets = False, targets.argmax(1) if is_one_hot(task, targets.shape) else targets
@@ -144,12 +145,6 @@ def _set_epoch(loader: Any, epoch: int) -> None:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
             pending += [getattr(part, name, None) for name in ("loader", "batch_sampler", "sampler", "dataset")]
-
-
-def _with_sampler(loader: Any, batch_sampler: Iterable[Any]) -> Any:
-    changed = copy.copy(loader)
-    vars(changed)["batch_sampler"] = batch_sampler  # a DataLoader refuses the assignment
-    return changed
 
 
 def _length(loader: Any) -> int | None:

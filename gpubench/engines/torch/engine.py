@@ -32,10 +32,7 @@ def build(job: Job, replicas: Replicas, channel: Channel) -> ReplicatedModel:
     # From here on, each replica draws its own dropout masks and augmentations.
     seed_all(int(np.random.default_rng([config.seed, replicas.first]).integers(2**63)))
     network = Network(module, config, task).to(replicas.device).train()
-    # A diagnosis without data is the lone replica that several are compared with, and their step is not one graph.
-    may_use_graphs = job.kind == "train" or (job.kind == "diagnose" and job.dataset is not None)
-    whole_step = bool(job.tuning.whole_step)
-    return ReplicatedModel(network, replicas, channel, may_use_graphs=may_use_graphs, whole_step=whole_step)
+    return ReplicatedModel(network, replicas, job, channel)
 
 
 def tuning(job: Job, model: ReplicatedModel) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from gpubench.engines.torch.model.network import Network
 from gpubench.engines.torch.objective import Objective
 from gpubench.engines.torch.replicas import Replicas
 from gpubench.engines.torch.trainer import Trainer
-from gpubench.protocol import Length
+from gpubench.protocol import Job, Length
 from gpubench.result import ADAPTER_FOLDER, WEIGHTS_FILE
 from gpubench.storage.arrays import Arrays, LazyArray, save_arrays
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
@@ -33,10 +33,10 @@ from gpubench.worker.weights.warm_start import LayerWeights
 
 
 class ReplicatedModel:
-    def __init__(
-        self, network: Network, replicas: Replicas, channel: Channel, *, may_use_graphs: bool, whole_step: bool
-    ) -> None:
-        self._channel, self.whole_step = channel, whole_step and may_use_graphs
+    def __init__(self, network: Network, replicas: Replicas, job: Job, channel: Channel) -> None:
+        # A diagnosis without data is the lone replica that several are compared with, and their step is not one graph.
+        may_use_graphs = job.kind == "train" or (job.kind == "diagnose" and job.dataset is not None)
+        self._channel, self.whole_step = channel, bool(job.tuning.whole_step) and may_use_graphs
         self.network, self.replicas, self.config, self.task = network, replicas, network.config, network.task
         self._layered, self._sharded = models.parse(self.config.model).layered, is_sharded(network.model)
         self._weights, self._layers = weights.named(network.model, layered=self._layered)
@@ -59,9 +59,8 @@ class ReplicatedModel:
 
     def save_weights(self, folder: Path) -> None:
         """Write weights.npz, and any adapters, from the chief. Collective: every replica helps to gather each shard."""
-        trained = [name for name, weight in self._weights.items() if weight.tensor.requires_grad and self.config.lora]
-        keys = {id(tensor): plain_name(key) for key, tensor in self.network.model.named_parameters()}
-        adapters = {keys[id(tensor := self._weights[name].tensor)]: weights.Weight(tensor).read() for name in trained}
+        trained = [(key, tensor) for key, tensor in self.network.model.named_parameters() if tensor.requires_grad]
+        adapters = {plain_name(key): weights.Weight(tensor).read() for key, tensor in trained if self.config.lora}
         if self.replicas.is_chief:
             save_arrays(folder / WEIGHTS_FILE, self.read_weights())
             if adapters:

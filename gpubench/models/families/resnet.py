@@ -30,7 +30,6 @@ def _check_cifar_depth(depth: int) -> None:
 
 def _body(kit: Kit, x: Layer, variant: Architecture) -> Layer:
     """Version 1 strides in its 3x3 convolution, as timm's and torchvision's do."""
-    assert variant.depth is not None
     x = kit.conv(x, 64, 7, "conv1", stride=2)
     if variant.version == 1:
         x = kit.max_pool(kit.relu(kit.batch_norm(x, "bn1")), 3, 2, padding="zeros")
@@ -40,7 +39,6 @@ def _body(kit: Kit, x: Layer, variant: Architecture) -> Layer:
 
 
 def _cifar_body(kit: Kit, x: Layer, variant: Architecture) -> Layer:
-    assert variant.depth is not None
     x = kit.conv(x, 16, 3, "conv1")
     if variant.version == 1:
         x = kit.relu(kit.batch_norm(x, "bn1"))

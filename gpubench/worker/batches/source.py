@@ -93,20 +93,19 @@ class Text(Source):
 
 
 def open_source(config: RunConfig, task: Task, dataset: Dataset, split: str, *, training: bool) -> Source:
-    assert task.inputs is not None
     framing = Framing(task.image.framing if task.image else "none", config.image_size, training and config.augment)
     if task.kind == "language":
-        tokens, form = np.load(dataset.splits[split].index, mmap_mode="r"), np.zeros((0, *task.inputs.shape), np.int64)
-        return Text(config, dataset, split, framing, task.inputs, form, tokens, training=training)
+        tokens, form = np.load(dataset.splits[split].index, mmap_mode="r"), np.zeros((0, *task.example.shape), np.int64)
+        return Text(config, dataset, split, framing, task.example, form, tokens, training=training)
     index = read_index(dataset.splits[split])
     pack = np.load(dataset.pack, mmap_mode="r") if dataset.pack else None
-    shape = task.inputs.shape if pack is None else (*task.inputs.shape[:-1], pack.shape[-1])
+    shape = task.example.shape if pack is None else (*task.example.shape[:-1], pack.shape[-1])
     return Source(
         config=config,
         dataset=dataset,
         split=split,
         framing=framing,
-        fed=ArraySpec(shape, task.inputs.dtype),
+        fed=ArraySpec(shape, task.example.dtype),
         # Classes become int64: TensorFlow keeps int32 on the host, so a GPU would have to fetch them in mid-step.
         labels=index["labels"].astype(task.targets.dtype, copy=False),
         pack=pack,
@@ -117,10 +116,9 @@ def open_source(config: RunConfig, task: Task, dataset: Dataset, split: str, *, 
 
 def synthetic_batch(config: RunConfig, task: Task, replica: int, fed: ArraySpec | None = None) -> list[np.ndarray]:
     """Return a replica's random inputs and targets, over their whole ranges. `fed` overrides the inputs' form."""
-    assert task.inputs is not None
-    random, inputs = np.random.default_rng([config.seed, replica]), fed or task.inputs
+    random, inputs = np.random.default_rng([config.seed, replica]), fed or task.example
     highest = task.image.pixel_max if task.image else 255 if inputs.dtype == "uint8" else None
-    ids = task.inputs.vocabulary or (task.outputs if task.kind == "language" else 2)
+    ids = task.example.vocabulary or (task.outputs if task.kind == "language" else 2)
     limits = (highest + 1 if highest else ids, 2 if task.multi_label or task.kind == "custom" else task.outputs)
     # Targets lie between 0 and 1, because a loss may take their logarithm or read them as chances.
     floats: list[Callable[..., np.ndarray]] = [random.standard_normal, random.random]

@@ -18,12 +18,12 @@ from gpubench.storage.arrays import save_arrays
 from gpubench.worker.batches.custom_pipeline import CustomPipeline
 from gpubench.worker.batches.source import open_source
 from gpubench.worker.channel import Channel
-from gpubench.worker.engine_api import Engine, Model, NotCounted, Replicas, Trainer, TrainingEngine
+from gpubench.worker.engine_api import Engine, Model, NotCounted, Replicas, Trainer
 from gpubench.worker.evaluator import evaluator
 
 
 def self_checks(
-    engine: TrainingEngine, job: ProcessJob, replicas: Replicas, channel: Channel
+    engine: Engine, job: ProcessJob, replicas: Replicas, channel: Channel
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Announce and yield each check of the devices, with its name. `doctor` always checks the compiler."""
     spec = ENGINES[job.config.engine]
@@ -62,19 +62,18 @@ def counted_multiply_adds(model: Model, channel: Channel) -> tuple[float | None,
 
 def describe(model: Model, channel: Channel) -> ModelInfo:
     config, task = model.config, model.task
-    assert task.inputs is not None
     flops: float | None = None
     if (family := models.parse(config.model).family) and family.decoder:
-        flops = task.inputs.shape[0] * family.decoder.flops_per_token(task.outputs, task.inputs.shape[0], config.lora)
+        flops = task.example.shape[0] * family.decoder.flops_per_token(task.outputs, task.example.shape[0], config.lora)
     elif family:
         flops = training_flops(models.layers_of(config.model, config.resnet_version, task), config.lora)
     elif config.mode != "eval":
         flops = (both := counted_multiply_adds(model, channel)[1]) and 2 * both
     return ModelInfo(
         name=config.model,
-        input_shape=list(task.inputs.shape),
+        input_shape=list(task.example.shape),
         parameters=model.parameters(),
-        sequence_length=task.inputs.shape[0] if task.kind == "language" else None,
+        sequence_length=task.example.shape[0] if task.kind == "language" else None,
         flops_per_example=flops,
     )
 
@@ -82,8 +81,7 @@ def describe(model: Model, channel: Channel) -> ModelInfo:
 def _check_ids(job: Job, model: Model) -> None:
     """Refuse inputs that lie outside the model's table: a GPU would read zeros for them, or crash."""
     task, dataset = model.task, job.dataset
-    assert task.inputs is not None
-    vocabulary = task.inputs.vocabulary or (task.outputs if task.kind == "language" else None)
+    vocabulary = task.example.vocabulary or (task.outputs if task.kind == "language" else None)
     if not (vocabulary and dataset) or (task.kind == "language" and not dataset.user_pipeline):
         return
     ids = np.load(dataset.pack, mmap_mode="r") if dataset.pack else np.array(dataset.id_range or [0])

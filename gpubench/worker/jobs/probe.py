@@ -6,11 +6,11 @@ import numpy as np
 
 from gpubench.protocol import Finished, Measured, ProcessJob
 from gpubench.worker.channel import Channel
-from gpubench.worker.engine_api import TrainingEngine
+from gpubench.worker.engine_api import Engine
 from gpubench.worker.jobs.common import self_checks
 
 
-def run(engine: TrainingEngine, job: ProcessJob, channel: Channel) -> Finished:
+def run(engine: Engine, job: ProcessJob, channel: Channel) -> Finished:
     """Unlike the other jobs it starts the engine itself, after the facts that would explain a failure to start."""
     facts: dict[str, Any] = engine.framework_facts() | {"checks": {}}
     channel.send(Measured(values=facts))

@@ -33,8 +33,7 @@ class Network:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        assert self.task.inputs is not None
-        return self.task.inputs.shape
+        return self.task.example.shape
 
     @property
     def _ignores_tokens(self) -> bool:

@@ -49,9 +49,7 @@ def custom_batches(config: RunConfig, split: str) -> CustomBatches | None:
 
 def endless(pipeline: CustomPipeline, network: Network, replicas: Replicas, channel: Channel) -> Any:
     """Return this worker's training batches, endlessly. Short ones are dropped: they would overstate throughput."""
-    task = network.task
-    size, inputs_spec = pipeline.batch_size, task.inputs
-    assert inputs_spec is not None
+    task, size = network.task, pipeline.batch_size
 
     def fed(inputs: Any, targets: Any) -> tuple[Any, Any]:
         columns = tf.cast(tf.reshape(targets, [size, -1]), tf.float32)  # a generator's shapes are unknown until it runs
@@ -62,7 +60,7 @@ def endless(pipeline: CustomPipeline, network: Network, replicas: Replicas, chan
             targets = tf.cond(
                 tf.shape(columns)[1] > 1, lambda: tf.argmax(columns, 1), lambda: tf.cast(columns[:, 0], tf.int64)
             )
-        inputs = tf.ensure_shape(tf.cast(inputs, inputs_spec.dtype), [size, *inputs_spec.shape])
+        inputs = tf.ensure_shape(tf.cast(inputs, task.example.dtype), [size, *task.example.shape])
         targets = tf.cast(tf.reshape(targets, [size, *task.targets.shape]), task.targets.dtype)
         if task.token_targets == "inputs":
             targets = tf.pad(targets[:, 1:], [[0, 0], [0, 1]], constant_values=IGNORED)

@@ -74,9 +74,8 @@ def _apply_flags(module: nn.Module, config: RunConfig, task: Task) -> list[nn.Mo
 def _built_in(job: Job) -> nn.Module:
     config, family = job.config, models.find(job.config.model)[0]
     if family.decoder:
-        assert job.task.inputs is not None
         with torch.device("meta"):  # no process ever holds more than its shard
-            return Llama(family.decoder, job.task.outputs, job.task.inputs.shape[0])
+            return Llama(family.decoder, job.task.outputs, job.task.example.shape[0])
     layers = models.layers_of(config.model, config.resnet_version, job.task)
     lone = [layer for layer in layers if layer.kind == "batch_norm" and np.prod(layer.shape[:-1]) == 1]
     if lone and config.batch_size == 1 and job.kind != "eval":

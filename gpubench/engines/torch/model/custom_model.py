@@ -89,13 +89,12 @@ def load(job: Job, device: torch.device, warn: Callable[[str, str], None]) -> tu
         )
     first = next(module for module in model.modules() if list(module.parameters(recurse=False)))
     task = task if task.inputs else _free_task(first, inputs, config, task)
-    assert task.inputs is not None
-    looks_up = isinstance(first, nn.Embedding) and (task.inputs.dtype == "int64" or task.image)
+    looks_up = isinstance(first, nn.Embedding) and (task.example.dtype == "int64" or task.image)
     vocabulary = _table(model, first).num_embeddings if looks_up else None
-    batch = torch.rand(2, *task.inputs.shape)
-    if task.inputs.dtype == "int64":  # not all 0, which is often padding
+    batch = torch.rand(2, *task.example.shape)
+    if task.example.dtype == "int64":  # not all 0, which is often padding
         batch = batch * (vocabulary or 2)
-    batch = batch.permute(0, 3, 1, 2) if task.image else batch.to(getattr(torch, task.inputs.dtype))
+    batch = batch.permute(0, 3, 1, 2) if task.image else batch.to(getattr(torch, task.example.dtype))
     task = _ModuleTrial(model, job).completed_task(task, batch.numpy(), vocabulary, warn)
     if vocabulary and (task.kind != "language" or config.pipeline == "own"):  # windows of a text have no padding
         _mask_padding(model)
@@ -152,15 +151,14 @@ def read_module(config: RunConfig, shape: tuple[int, ...], outputs: int) -> Any:
     source = models.parse(config.model)
     if source.file:
         return source.file.build(shape, outputs)
-    name = source.name
-    if source.kind == "timm":
-        import timm
+    if source.kind != "timm":
+        return _Logits(_causal_language_model(config, source.name))
+    import timm
 
-        if not timm.is_model(name):
-            raise unknown_name("timm model", name, timm.list_models())
-        sized = {"img_size": shape[1:]} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
-        return timm.create_model(name, pretrained=False, num_classes=outputs, in_chans=shape[0], **sized)
-    return _Logits(_causal_language_model(config, name))
+    if not timm.is_model(source.name):
+        raise unknown_name("timm model", source.name, timm.list_models())
+    sized = {"img_size": shape[1:]} if timm.get_pretrained_cfg_value(source.name, "fixed_input_size") else {}
+    return timm.create_model(source.name, pretrained=False, num_classes=outputs, in_chans=shape[0], **sized)
 
 
 def _causal_language_model(config: RunConfig, name: str) -> Any:

@@ -28,7 +28,6 @@ _READS_TWICE = ("batch_norm", "group_norm")  # once for the statistics, and once
 def trace_step(network: Network, blocks: list[nn.Module]) -> StepTrace:
     """Trace one batch. The network's tensors are replaced by fake ones, so it cannot be used afterwards."""
     config, task = network.config, network.task
-    assert task.inputs is not None
     if any(isinstance(module, nn.RNNBase) for module in network.modules()):
         raise NotCounted("a GPU runs its recurrent layers in kernels that a trace cannot see")
     with _needing_no_values(), FakeTensorMode(allow_non_fake_inputs=True), unfused(network):
@@ -37,14 +36,14 @@ def trace_step(network: Network, blocks: list[nn.Module]) -> StepTrace:
         with _as_on_a_gpu(), _Recorder(weights, config.precision) as recorder:
             batch = [
                 torch.empty((config.batch_size, *spec.shape), dtype=getattr(torch, spec.dtype))
-                for spec in (task.inputs, task.targets)
+                for spec in (task.example, task.targets)
             ]
             network.train()(*batch).backward()
     sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks]
     trained, total = (sum(w.numel() for w in weights if w.requires_grad or whole) for whole in (False, True))
     return StepTrace(
         examples=config.batch_size,
-        tokens=task.inputs.shape[0] if task.kind == "language" else None,
+        tokens=task.example.shape[0] if task.kind == "language" else None,
         flops=dict(recorder.flops),
         moved_bytes=dict(recorder.moved),
         launches=recorder.launches,

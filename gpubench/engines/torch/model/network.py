@@ -21,16 +21,15 @@ class Network(nn.Module):
 
     def __init__(self, model: nn.Module, config: RunConfig, task: Task) -> None:
         super().__init__()
-        assert task.inputs is not None
         source = models.parse(config.model)
         self.model, self.config, self.task, self.built_in = model, config, task, source.family is not None
         self.custom_loss = custom_loss(config, "outputs")
         self.by_blocks = source.runs_by_blocks(config)
         compiles_loss = config.compile and self.by_blocks  # else the whole network is compiled, or nothing
         self._cross_entropy = torch.compile(token_losses, dynamic=False) if compiles_loss else token_losses
-        self._channels = task.inputs.shape[-1]
+        self._channels = task.example.shape[-1]
         # A built-in model takes any three-dimensional example as an image; a custom one takes other arrays as they are.
-        self._is_image = task.image is not None or (self.built_in and len(task.inputs.shape) == 3)
+        self._is_image = task.image is not None or (self.built_in and len(task.example.shape) == 3)
         self._to_float = task.image is not None or (self.built_in and task.kind != "language")
         self._format = torch.channels_last if config.data_format == "channels_last" else torch.contiguous_format
         factors = scale_and_shift(config.normalize, task)

@@ -1,7 +1,14 @@
-"""Two small networks of dense layers."""
+"""Three small networks: one with two convolutions, and two of dense layers alone."""
 
 from gpubench.models.family import Architecture, Family
 from gpubench.models.graph import Kit, Layer
+
+
+def _cnn(kit: Kit, x: Layer, variant: Architecture) -> Layer:
+    """The classic two-convolution MNIST network."""
+    x = kit.conv_relu(kit.conv_relu(x, 32, 3, "conv1"), 64, 3, "conv2")
+    x = kit.flatten(kit.dropout(kit.max_pool(x, 2, 2), 0.25))
+    return kit.dropout(kit.dense(x, 128, "dense", "relu"), 0.5)
 
 
 def _mlp(kit: Kit, x: Layer, variant: Architecture) -> Layer:
@@ -16,6 +23,7 @@ def _dnn(kit: Kit, x: Layer, variant: Architecture) -> Layer:
 
 
 FAMILIES = [
+    Family(name="cnn", title="Two convolutions and a dense layer", preset="mnist-cnn", body=_cnn, smallest_image=6),
     Family(
         name="dnn",
         title="Two dense layers with dropout",
