@@ -37,12 +37,12 @@ _ENGINE = next(name for name, spec in ENGINES.items() if "tracing" in spec.capab
 
 @dataclass(frozen=True)
 class Question:
-    run: str | None = None
-    cards: Sequence[str] = ()
-    gpus: int | None = None
-    tokens: float | None = None
-    examples: float | None = None
-    prices: Mapping[str, float] | None = None  # of one card for an hour
+    run: str | None
+    cards: Sequence[str]
+    gpus: int | None
+    tokens: float | None
+    examples: float | None
+    prices: Mapping[str, float]  # of one card for an hour
 
 
 def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
@@ -57,7 +57,7 @@ def estimate(question: Question, flags: Mapping[str, Any]) -> Estimates:
         typed.setdefault("config", run.run_dir)
     if not typed.keys() & {"model", "config"}:
         raise UsageError("Name a model with --model, or a stored run.")
-    prices = {card_named(name).name: price for name, price in (question.prices or {}).items()}
+    prices = {card_named(name).name: price for name, price in question.prices.items()}
     cards = _cards([*question.cards] or [*prices], here)
     if unshown := [name for name in prices if name not in [card.name for card in cards]]:
         raise UsageError(f"--price names {unshown[0]}, and no --card does.")

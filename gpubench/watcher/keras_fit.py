@@ -29,8 +29,7 @@ def install(keras: Any) -> None:
         patch(keras.Model, name, fit.evaluate, fit.is_in_script_or_step)
     for name in ("save", "save_weights"):
         patch(keras.Model, name, timed_as("checkpoint"))
-    iterator = keras.src.trainers.epoch_iterator.EpochIterator
-    patch(iterator, "__next__", timed_as("input"))
+    patch(keras.src.trainers.epoch_iterator.EpochIterator, "__next__", timed_as("input"))
     if keras.backend.backend() == "tensorflow":
         patch(keras.src.backend.tensorflow.trainer.TFEpochIterator, "__next__", timed_as("input"))
         on_import("tensorflow", fit.watch_tf_data)

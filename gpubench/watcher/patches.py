@@ -22,14 +22,11 @@ class Call:
 
 
 Hook = Callable[[Call], Iterator[None]]  # a generator: the call is made where it yields, or after it has returned
-
-
-def _never() -> bool:
-    return False
+Condition = Callable[[], bool]
 
 
 def hooked(
-    original: Any, hook: Hook, applies: Callable[[], bool] = watch.is_in_script, is_traced: Callable[[], bool] = _never
+    original: Any, hook: Hook, applies: Condition = watch.is_in_script, is_traced: Condition = lambda: False
 ) -> Any:
     """Return `original` with a hook around it. A compiler that traces the result finds only the original."""
 
@@ -57,7 +54,7 @@ def _advance(halves: Iterator[None]) -> None:
         watch.fail(error)
 
 
-def patch(owner: Any, name: str, hook: Hook, *conditions: Callable[[], bool]) -> None:
+def patch(owner: Any, name: str, hook: Hook, *conditions: Condition) -> None:
     """Put a hook around a module's function or a class's method. `conditions` are those of `hooked`."""
     wrapper = hooked(getattr(owner, name), hook, *conditions)
     if isinstance(owner, ModuleType):  # pickle looks for a function there, and must find this very one

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 from . import torch_input
-from .patches import Hook, hooked, on_import, patch, timed_as
+from .patches import Condition, Hook, hooked, on_import, patch, timed_as
 from .torch_loop import Loop
 from .watch import watch
 
@@ -20,7 +19,7 @@ def install(torch: Any) -> None:
     loop, is_traced = Loop(torch), torch.compiler.is_compiling
     os.register_at_fork(after_in_child=loop.reset)
 
-    def around(owner: Any, name: str, hook: Hook, applies: Callable[[], bool] = watch.is_in_script) -> None:
+    def around(owner: Any, name: str, hook: Hook, applies: Condition = watch.is_in_script) -> None:
         patch(owner, name, hook, applies, is_traced)
 
     around(torch.nn.Module, "__call__", loop.forward, loop.looks_at_forward)

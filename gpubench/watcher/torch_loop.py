@@ -46,11 +46,11 @@ class Loop:
         self._compilations, self._ranks = 0, 1
 
     def start_loader(self, call: Call) -> Iterator[None]:
-        yield from self._fetching(call.args[0].dataset, call)
+        yield from self._fetching(call.args[0].dataset)
 
     def next_batch(self, call: Call) -> Iterator[None]:
         iterator = call.args[0]
-        yield from self._fetching(iterator._dataset, call)
+        yield from self._fetching(iterator._dataset)
         if not call.returned:
             self._batches.run_out(iterator._dataset)
             return
@@ -59,7 +59,7 @@ class Loop:
         if watch.part != "evaluation" and watch.steps < _INSPECTED_STEPS:
             watch.note(loader_workers=iterator._num_workers, loader_unpinned=not iterator._pin_memory)
 
-    def _fetching(self, dataset: Any, call: Call) -> Iterator[None]:
+    def _fetching(self, dataset: Any) -> Iterator[None]:
         if self._batch_learned is False:  # the batch before went through a model and taught it nothing
             self._batches.drop_evaluated()
         self._batch_learned = None

@@ -40,6 +40,17 @@ class Work:
             return [given]
         return self.batch_sizes + self.surplus_sizes
 
+    def doubt(self) -> str | None:
+        if not self.passes:
+            return "no call of a model with a tensor was seen"
+        if self.model_looped:
+            return "one line calls the model several times for one backward pass"
+        first = self.passes[0]
+        elsewhere = [each for each in self.passes if each.model == first.model and each.site != first.site]
+        if any(each.inputs != first.inputs for each in elsewhere):
+            return "several lines call the model, which may or may not be for the same examples"
+        return None
+
 
 class Step:
     """One round of the training loop: the updates until the loop comes back to one of them."""
@@ -77,7 +88,7 @@ class Step:
         """Return its examples and tokens, or why they are unknown. `time_major` is None if that is unknown itself."""
         first = self.works[0]
         passes = [each for each in first.passes if each.site == first.passes[0].site]
-        doubt = self._doubt(first)
+        doubt = first.doubt()
         is_text = passes and not doubt and all(each.is_text for each in passes)
         found: dict[str, Any] = {"tokens": sum(each.shape[0] * each.shape[1] for each in passes) if is_text else None}
         if passes:
@@ -96,15 +107,3 @@ class Step:
     def flops(self) -> dict[str, Any]:
         reason = next(filter(None, (work.flops_unknown for work in self.works)), None)
         return {"flops_unknown": reason} if reason else {"flops": sum(work.flops for work in self.works)}
-
-    @staticmethod
-    def _doubt(work: Work) -> str | None:
-        if not work.passes:
-            return "no call of a model with a tensor was seen"
-        if work.model_looped:
-            return "one line calls the model several times for one backward pass"
-        first = work.passes[0]
-        elsewhere = [each for each in work.passes if each.model == first.model and each.site != first.site]
-        if any(each.inputs != first.inputs for each in elsewhere):
-            return "several lines call the model, which may or may not be for the same examples"
-        return None

@@ -31,9 +31,9 @@ class Link:
         self.last_step = float(os.environ.get(STEPS_VARIABLE, "inf"))
         self._queue: deque[dict[str, Any]] = deque()
         self._lock = allocate_lock()
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(None)  # whatever default the script has set
-        self._socket.connect(os.environ[SOCKET_VARIABLE])
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(None)  # whatever default the script has set
+        self.socket.connect(os.environ[SOCKET_VARIABLE])
 
     def send(self, kind: str, **fields: Any) -> None:
         self._queue.append({"kind": kind, **fields})
@@ -43,9 +43,9 @@ class Link:
         with self._lock:
             lines = [json.dumps(self._queue.popleft()) + "\n" for _ in range(len(self._queue))]
             if lines:
-                self._socket.sendall("".join(lines).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
+                self.socket.sendall("".join(lines).encode(), getattr(socket, "MSG_NOSIGNAL", 0))
             with suppress(BlockingIOError):
-                if order := self._socket.recv(64, socket.MSG_DONTWAIT):
+                if order := self.socket.recv(64, socket.MSG_DONTWAIT):
                     self.last_step = min(self.last_step, int(order))
 
     def ask_to_leave(self) -> None:
@@ -53,12 +53,9 @@ class Link:
         self.send("facts", leaving=True)
         self.flush()
         with self._lock, suppress(OSError):
-            self._socket.settimeout(_ANSWER_SECONDS)
-            while self._socket.recv(64):  # the answer is the end of the connection
+            self.socket.settimeout(_ANSWER_SECONDS)
+            while self.socket.recv(64):  # the answer is the end of the connection
                 pass
-
-    def close(self) -> None:
-        self._socket.close()
 
 
 def gpu_masks() -> dict[str, str]:
@@ -72,8 +69,7 @@ class Stretch:
     def __init__(self) -> None:
         self.parts: dict[str, float] = {}
         self.samples: dict[Any, float] = {}  # seconds, by the part that hooks marked, the likely part, and the line
-        self.began = time.time()
-        self.ended = self.began
+        self.began = self.ended = time.time()
 
 
 def listed(samples: dict[Any, float]) -> list[list[Any]]:
@@ -102,7 +98,7 @@ class Watch:
     def forget_parent(self) -> None:
         """Start afresh in a forked child. It is watched only once it uses a framework: see `is_on`."""
         if self.active:
-            self.link.close()
+            self.link.socket.close()
         finished = self.finished
         Watch.__init__(self)
         self.finished = finished

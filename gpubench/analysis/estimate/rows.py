@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpubench.analysis.estimate.memory import card_memory_bytes, fits, peak_bytes
 from gpubench.analysis.estimate.timing import RANGE, Bound, Speeds, step_time
@@ -61,9 +61,7 @@ def card_estimate(trace: StepTrace, config: RunConfig, speeds: Speeds, cards: in
         memory_bytes=needed,
         fits=fits(needed, card_memory_bytes(speeds.card)),
         bound=step_time(trace, config, speeds, cards)[1],
-        examples_per_second=rate.examples_per_second,
-        low=rate.low,
-        high=rate.high,
+        **structs.asdict(rate),
         tokens_per_second=trace.tokens and trace.tokens * rate.examples_per_second,
     )
 

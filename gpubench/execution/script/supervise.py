@@ -111,20 +111,17 @@ class Listener:
         with suppress(KeyError, ValueError):
             self._selector.unregister(link)
         link.close()
-        live = {id(key.data.process) for key in self._selector.get_map().values() if key.data}
-        idle = [process for process in self.processes if not process.steps and id(process) not in live]
+        live = {key.data.process for key in self._selector.get_map().values() if key.data}
+        idle = [process for process in self.processes if not process.steps and process not in live]
         for process in idle[_MOST_IDLE_PROCESSES:]:
             self.processes.remove(process)
 
     def order_stop(self) -> None:
         """Tell the ranks to stop at one step, far enough ahead for all to hear of it in time."""
-        training = {key.fileobj: key.data.process for key in self._selector.get_map().values() if key.data}
-        training = {link: process for link, process in training.items() if process.steps}
-        last = 0
-        for process in training.values():
-            if process.facts.ranks > 1 and process.timed.seconds:
-                ahead = math.ceil(_ORDER_SECONDS / process.timed.step_seconds)
-                last = max(last, process.steps + ahead + 2)
+        connected = {key.fileobj: key.data.process for key in self._selector.get_map().values() if key.data}
+        training = {link: process for link, process in connected.items() if process.steps}
+        ranks = [process for process in training.values() if process.facts.ranks > 1 and process.timed.seconds]
+        last = max((rank.steps + math.ceil(_ORDER_SECONDS / rank.timed.step_seconds) + 2 for rank in ranks), default=0)
         for link in training:
             with suppress(OSError):
                 link.send(str(last).encode())  # type: ignore[union-attr]
