@@ -80,11 +80,12 @@ def test_a_cluster_survives_a_killed_worker_and_a_killed_parent_by_resuming(own,
 
     first = start(*flags, "--runs-dir", tmp_path, "--checkpoint-every", 0.05)
     older = checkpoint_in(tmp_path)
-    workers = psutil.Process(first.pid).children()
+    children = psutil.Process(first.pid).children()  # one more keeps the private network
+    workers = [child for child in children if "gpubench.worker.serve" in child.cmdline()]
     workers[1].kill()
     failed = finish(first, code=1)
     assert (failed["status"], failed["error"]["kind"], len(workers)) == ("failed", "worker-died", 2)
-    assert gone(workers)
+    assert gone(children)
 
     newest = max(older.parent.glob("step-*.npz"))
     second = start("train", "--resume", failed["run_dir"])

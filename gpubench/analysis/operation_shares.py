@@ -14,7 +14,7 @@ _KINDS = {
     "optimizer": r"optimizer|resourceapply|multi_tensor|foreach",
     "attention": r"attention|flash|fmha|sdpa",
     "normalisation": r"(batch|layer|group|rms)_?norm|[/_]norm\d*/|bn_(fw|bw)",
-    "dropout": r"dropout|bernoulli",
+    "dropout": r"dropout|bernoulli|aten::randint",
     "loss": r"cross_?entropy|nll_?loss|log_?softmax|mse_?loss|logistic_loss",
     "convolution": r"conv[123]d[^/]*$|convolution[^/]*$|fprop|dgrad|wgrad|winograd|scudnn",
     "matrix product": r"(matmul|gemm|gemv|einsum)[^/]*$|^dot|nvjet|aten::(linear|\w*mm)$|mmbackward|^triton_tem"
