@@ -48,7 +48,10 @@ class TrainingWork:
         self._shards: dict[int, Arrays] = {}  # what is recorded of the last shards saved or loaded, by their step
         self.peak_bytes: int | None = None  # of the fullest GPU, over the timed blocks
         self.own_work = OwnWork()
-        self.buffered_steps, self.run_block, self.total = trainer.buffered_steps, trainer.run_block, replicas.total
+        self.buffered_steps, self.total = trainer.buffered_steps, replicas.total
+
+    def run_block(self, first_step: int, steps: int) -> float:
+        return self._trainer.run_block(first_step, steps)
 
     def start_input(self, step: int) -> None:
         self._trainer.start_input(step)
