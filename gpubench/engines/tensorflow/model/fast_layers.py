@@ -83,7 +83,7 @@ class ScalingDense(layers.Dense):
             def gradients(upstream: Tensor) -> Any:
                 outer, total = tf.matmul(inputs, upstream, transpose_a=True), tf.reduce_sum(upstream, 0)
                 of_kernel = scale[:, None] * outer + offset[:, None] * total
-                return tf.reduce_sum(outer * kernel, 1), tf.reduce_sum(kernel * total, 1), of_kernel
+                return tf.reduce_sum(outer * kernel, 1), tf.linalg.matvec(kernel, total), of_kernel
 
             return tf.matmul(inputs * scale + offset, kernel), gradients
 
