@@ -31,6 +31,12 @@ class StepFacts:
     repays_compiling: bool  # on a CPU: the model gains from it, the run is long enough, and there is a C++ compiler
     input_is_ready: bool  # its batches need no work: they are synthetic, or go from a pack with no resize or delay
 
+    def is_lone_cpu_update(self, settings: Mapping[str, Any]) -> bool:
+        """Tell whether one CPU replica takes a fused update after every batch, so that it can all be one graph."""
+        if self.mode == "eval" or self.devices.kind == "gpu" or self.devices.replicas > 1:
+            return False
+        return settings.get("fused", True) and settings.get("accumulate", 1) == 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:

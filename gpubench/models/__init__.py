@@ -18,6 +18,7 @@ from gpubench.models.graph import Kit, Layer
 
 # The prefixes of --model, each with the package that has such models and the engine that runs them.
 LIBRARIES = {"keras": ("keras", "tensorflow"), "timm": ("timm", "torch"), "hf": ("transformers", "torch")}
+BLOCK_FLAGS = ("shard", "recompute", "lora")  # the settings that treat each of a transformer's blocks apart
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class ModelSource:
 
     def runs_by_blocks(self, config: RunConfig) -> bool:
         """Whether the run treats each block apart. It then also compiles a block once, and not the whole model."""
-        return bool(config.shard or config.recompute or config.lora or (self.family and self.family.decoder))
+        return any(getattr(config, name) for name in BLOCK_FLAGS) or bool(self.family and self.family.decoder)
 
     def identity(self) -> str:
         """Return the name by which results know it: for a file, one made from its contents."""

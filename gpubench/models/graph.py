@@ -6,7 +6,6 @@ from typing import Any
 
 # Keras' 0.99 leaves the initial statistics in place for hundreds of steps, so short runs score at chance.
 BATCH_NORM_MOMENTUM = 0.9
-DROPOUT_LEVELS = 2**16  # on a CPU, dropout draws 16 random bits for each value: more would only cost time
 INITIAL_DEVIATION = 0.02  # of a transformer's weights, which are drawn from a normal distribution
 
 
@@ -131,6 +130,11 @@ def pooled_before_relu(layers: list[Layer]) -> list[Layer]:
             options = conv.options | {"pool": layer.options["size"], "stride": layer.options["stride"]}
             made[layer] = replace(conv, kind="conv_pool_relu", shape=layer.shape, options=options)
     return list(made.values())
+
+
+def least_kept_draw(rate: float) -> int:
+    """Return the int16 below which dropout at this rate drops a value. On a CPU, more random bits only cost time."""
+    return round((rate - 0.5) * 2**16)
 
 
 def _windows(x: Layer, size: int, stride: int, padding: int = 0) -> tuple[int, ...]:

@@ -196,7 +196,7 @@ def _check_combinations(config: RunConfig, model: ModelSource, typed: Values) ->
 
 def _check_block_flags(config: RunConfig, model: ModelSource) -> None:
     """Refuse --shard, --recompute and --lora where the model or another setting cannot honour them."""
-    for name in ("shard", "recompute", "lora"):
+    for name in models.BLOCK_FLAGS:
         if getattr(config, name) and not model.has_blocks:
             raise UsageError(f"{flag(name)} is for the Llama, GPT and ViT families and hf: models, not {config.model}.")
     if config.shard and config.precision == "fp16":

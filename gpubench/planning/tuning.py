@@ -9,7 +9,7 @@ from pathlib import Path
 from gpubench import datasets
 from gpubench.config import RunConfig
 from gpubench.engine_specs import ENGINES, StepFacts, StepKind, Tuning
-from gpubench.models import ModelSource, custom
+from gpubench.models import BLOCK_FLAGS, ModelSource, custom
 from gpubench.planning.devices import Placement
 from gpubench.planning.settings import Settings
 from gpubench.result import Devices
@@ -24,7 +24,7 @@ LONG_EXAMPLES = 32 * LONG_STEPS
 
 def step_of(mode: str, model: ModelSource, settings: Settings, placement: Placement) -> StepFacts:
     cluster = placement.cluster
-    by_blocks = any(map(settings.get, ("shard", "recompute", "lora")))
+    by_blocks = any(map(settings.get, BLOCK_FLAGS))
     compiles_well = model.family is not None and model.family.compiles_well_on_cpu
     return StepFacts(
         kind=_step_kind(model, settings, placement.devices),

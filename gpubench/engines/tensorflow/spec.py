@@ -127,9 +127,7 @@ def _can_loop_in_xla(step: StepFacts, settings: Mapping[str, Any]) -> bool:
 
     Its convolutions are a hundred times slower within a loop, and on a GPU a loop's test would wait for the host.
     """
-    if step.mode == "eval" or step.devices.kind == "gpu" or step.devices.replicas > 1 or step.kind == "convolutional":
-        return False
-    return step.input_is_ready and settings.get("fused", True) and settings.get("accumulate", 1) == 1
+    return step.is_lone_cpu_update(settings) and step.kind != "convolutional" and step.input_is_ready
 
 
 SPEC = _TensorFlow()

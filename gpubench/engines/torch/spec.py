@@ -74,9 +74,7 @@ class _PyTorch(EngineSpec):
 
 def _can_compile_whole_step(step: StepFacts, settings: Mapping[str, Any]) -> bool:
     """Tell whether the step can be one graph: no gradients to sum, no loss scale, and none of the user's code."""
-    if step.mode == "eval" or step.devices.kind == "gpu" or step.devices.replicas > 1 or not step.is_plain:
-        return False
-    return settings["precision"] == "fp32" and settings.get("fused", True) and settings.get("accumulate", 1) == 1
+    return step.is_lone_cpu_update(settings) and settings["precision"] == "fp32" and step.is_plain
 
 
 SPEC = _PyTorch()

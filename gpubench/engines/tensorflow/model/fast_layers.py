@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from keras import layers
 
-from gpubench.models.graph import DROPOUT_LEVELS
+from gpubench.models.graph import least_kept_draw
 
 Tensor = Any
 
@@ -104,5 +104,5 @@ class Dropout(layers.Dropout):
         seed, count = tf.cast(self.seed_generator.next(), tf.int32), tf.size(inputs)
         bits = tf.random.stateless_uniform([(count + 1) // 2], seed, None, None, tf.int32, alg=self._generator)
         draws = tf.reshape(tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:count], tf.shape(inputs))
-        kept = draws >= round((self.rate - 0.5) * DROPOUT_LEVELS)
+        kept = draws >= least_kept_draw(self.rate)
         return inputs * (tf.cast(kept, inputs.dtype) * (1 / (1 - self.rate)))

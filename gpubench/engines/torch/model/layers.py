@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from gpubench.engines.torch.model.language import tied_head
-from gpubench.models.graph import BATCH_NORM_MOMENTUM, DROPOUT_LEVELS, INITIAL_DEVIATION, Layer
+from gpubench.models.graph import BATCH_NORM_MOMENTUM, INITIAL_DEVIATION, Layer, least_kept_draw
 
 _ACTIVATIONS = {
     None: None,
@@ -138,7 +138,7 @@ class Dropout(nn.Dropout):
         last = x.movedim(1, -1)  # drawn in channels-last order, whatever the memory format
         bits = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),))
         draws = bits.view(torch.int16)[: x.numel()].view(last.shape).movedim(-1, 1)
-        return x * ((draws.float() >= round((self.p - 0.5) * DROPOUT_LEVELS)).to(x.dtype) * (1 / (1 - self.p)))
+        return x * ((draws.float() >= least_kept_draw(self.p)).to(x.dtype) * (1 / (1 - self.p)))
 
 
 class BatchNorm(nn.Module):
